@@ -1,0 +1,3 @@
+from fsz.cli import main
+
+main()

@@ -1,0 +1,29 @@
+"""The command line: a thin layer over the Python API, which it imports only when needed."""
+
+import sys
+
+import typer
+
+from fsz.cli import listing, running
+from fsz.cli.output import errors
+from fsz.errors import FszError
+from fsz.progress import plain
+
+app = typer.Typer(
+    help="Train, evaluate and compare few-shot image classifiers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(running.run)
+app.command("list")(listing.list_offers)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fsz")
+    except (FszError, OSError) as error:
+        errors.print("Error:", style="bold red", end=" ")
+        errors.print(plain(error), soft_wrap=True)
+        sys.exit(getattr(error, "exit_status", 1))

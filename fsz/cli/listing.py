@@ -1,0 +1,67 @@
+"""`fsz list`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fsz.cli.options import with_run_options
+from fsz.cli.output import AsJson, console, errors, print_json, stdout_kept_clean, table
+from fsz.errors import InputError, unknown
+from fsz.hookspecs import KINDS
+from fsz.progress import plain
+from fsz.registry import LISTS, Plugin, Registry
+
+_CHOICES = (*LISTS, "plugins")
+
+
+@with_run_options("plugins")
+def list_offers(
+    kind: Annotated[str, typer.Argument(help=f"One of: {', '.join(_CHOICES)}.")] = "methods",
+    as_json: AsJson = False,
+    **options: list[Path] | None,
+) -> None:
+    """List methods, parts, datasets or plugins."""
+    if kind not in _CHOICES:
+        raise unknown("list", kind, _CHOICES)
+    with stdout_kept_clean():
+        registry = Registry(options["plugins"] or ())
+        if kind == "plugins":
+            rows = [_describe(plugin, registry) for plugin in registry.plugins]
+        else:
+            offers = registry.listing(kind)
+            rows = [{"name": o.name, "summary": o.summary, "plugin": o.plugin} for o in offers]
+    if as_json:
+        print_json(rows)
+    elif kind == "plugins":
+        cells = ((r["name"], r["version"], r["summary"], "\n".join(r["errors"])) for r in rows)
+        console.print(table(("Plugin", "Version", "Offers", "Errors"), cells))
+    else:
+        console.print(table(("Name", "Summary", "Plugin"), (list(row.values()) for row in rows)))
+    if kind != "plugins":
+        broken = [f"{p.name} is broken: {error}" for p in registry.plugins for error in p.errors]
+        for problem in (*broken, *registry.conflicts().values()):
+            errors.print(plain(problem), style="yellow", soft_wrap=True)
+
+
+def _describe(plugin: Plugin, registry: Registry) -> dict[str, Any]:
+    """This imports the plugin's parts, to find those that cannot load."""
+    parts = {
+        kind: [o.name for o in registry.listing(kind) if o.plugin == plugin.name] for kind in LISTS
+    }
+    parts = {kind: names for kind, names in parts.items() if names}
+    problems = list(plugin.errors)
+    for kind, names in parts.items():
+        for name in names:
+            try:
+                registry.load(kind, name) if kind in KINDS else registry.find(kind, name)
+            except InputError as error:
+                problems.append(str(error))
+    return {
+        "name": plugin.name,
+        "summary": "\n".join(f"{kind}: {', '.join(names)}" for kind, names in parts.items()),
+        "plugin": plugin.name,
+        "version": plugin.version,
+        "parts": parts,
+        "errors": problems,
+    }

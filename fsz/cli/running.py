@@ -1,0 +1,46 @@
+"""`fsz run`."""
+
+from typing import TYPE_CHECKING, Any
+
+import fsz
+from fsz.cli.options import for_api, with_run_options
+from fsz.cli.output import AsJson, line, print_json, stdout_kept_clean
+
+if TYPE_CHECKING:
+    from fsz.results.result import Result
+
+
+@with_run_options()
+def run(as_json: AsJson = False, **options: Any) -> None:
+    """Train a method, evaluate it, and save the run."""
+    fsz.tune_allocator()
+    with stdout_kept_clean():
+        result = fsz.run(progress=True, **for_api(options))
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+    else:
+        _print_result(result)
+
+
+def _print_result(result: "Result") -> None:
+    queries = f", {result.queries} queries a class" if result.queries else ""
+    line(f"{result.label} on {result.dataset} ({result.split}), {result.shape}{queries}")
+    width, meaning = result.interval
+    marked = ", transductive" if result.transductive else ""
+    line(f"Accuracy {result.accuracy:.2f}% ± {width:.2f}{marked}", "bold")
+    if width == result.ci95 and result.protocol == "episodic":
+        scope = f"neither retraining nor images other than these {result.distinct_images:,}"
+    else:
+        scope = f"no retraining. The run used {result.distinct_images:,} distinct images"
+    line(f"± is a {meaning}. It covers {scope}.", "dim")
+    if result.published:
+        line(f"Published: {result.published.accuracy:.2f}% ({result.published.source})")
+    for note in result.notes:
+        line(note)
+    seconds = result.seconds
+    reused = " (reused)" if result.stages and all(stage.reused for stage in result.stages) else ""
+    line(
+        f"On {result.device}: data {seconds.data:.1f} s, training {seconds.train:.1f} s{reused}, "
+        f"evaluation {seconds.eval:.1f} s. Saved in {result.directory}",
+        "dim",
+    )

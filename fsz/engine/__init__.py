@@ -1,0 +1,1 @@
+"""Builds, trains and evaluates models. It knows no method by name."""

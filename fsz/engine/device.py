@@ -1,0 +1,89 @@
+"""What differs between devices: choice, memory, precision and seeding."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsz.errors import InputError
+from fsz.files import digest
+
+_CPU_WORKING_BYTES = 16 << 20  # what stays in the processor's cache
+_CPU_RESIDENT_BYTES = 1 << 30
+_LARGEST_WORKING_BYTES = 4 << 30
+
+
+def choose_device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available, "mps": torch.mps.is_available, "cpu": lambda: True}
+    if name == "auto":
+        name = next(kind for kind, available in present.items() if available())
+    elif not present[name]():
+        raise InputError(f"--device {name}: torch finds no such device here. Use --device cpu.")
+    return torch.device(name)
+
+
+def _free_bytes(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        pooled = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + pooled
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    return None
+
+
+def working_bytes(device: torch.device) -> int:
+    """What the tensors of one batch may take."""
+    free = _free_bytes(device)
+    return _CPU_WORKING_BYTES if free is None else min(free // 8, _LARGEST_WORKING_BYTES)
+
+
+def resident_bytes(device: torch.device) -> int:
+    """What one table of images or features may take. Larger ones stream."""
+    free = _free_bytes(device)
+    return _CPU_RESIDENT_BYTES if free is None else free // 3
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for its queued work."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@contextmanager
+def inference(device: torch.device) -> Iterator[None]:
+    """No gradients, and true float32: no autocast from a caller, and no TF32."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        if torch.amp.is_autocast_available(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            for flags in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):  # type: ignore[attr-defined]
+                stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+                flags.fp32_precision = "ieee"
+        yield
+
+
+def reseed(device: torch.device, *key: object) -> None:
+    """Seed torch from `key`, on the CPU and on `device`."""
+    seed = int(digest(*key)[:15], 16)
+    torch.default_generator.manual_seed(seed)
+    if device.type in ("cuda", "mps"):
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def own_randomness(device: torch.device) -> Iterator[None]:
+    """Leave the caller's random state as it was."""
+    devices = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices, device_type="cuda"):
+        yield

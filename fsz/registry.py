@@ -1,0 +1,175 @@
+"""Finds plugins and holds what they offer. A broken plugin fails only the runs that need it."""
+
+import importlib
+import importlib.util
+import pkgutil
+import sys
+import tomllib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pluggy
+
+from fsz import hookspecs
+from fsz.errors import InputError, listed, unknown
+from fsz.hookspecs import API_VERSION, KINDS, Entry
+
+LISTS = ("methods", *KINDS)
+
+
+@dataclass
+class Plugin:
+    name: str
+    version: str = ""
+    errors: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def containing(self, activity: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self.errors.append(f"{activity}: {type(error).__name__}: {error}")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A part (`target` is its class or the path to it) or a method (`target` is its row)."""
+
+    name: str
+    summary: str
+    plugin: str
+    target: Any
+
+
+class Registry:
+    """Every installed plugin, and those in `files`: Python files and `registry.toml` files."""
+
+    def __init__(self, files: Iterable[str | Path] = ()) -> None:
+        self.plugins: list[Plugin] = []
+        self.offers: dict[str, dict[str, list[Offer]]] = {k: defaultdict(list) for k in LISTS}
+        for point in sorted(entry_points(group="fsz"), key=lambda point: point.value):
+            dist = point.dist
+            plugin = Plugin(dist.name, dist.version) if dist else Plugin(point.name)
+            self._add(plugin, point.load, _registry_file(point.module))
+        for file in dict.fromkeys(Path(file).expanduser().resolve() for file in files):
+            self._add_file(file)
+
+    def _add_file(self, file: Path) -> None:
+        if not file.is_file():
+            raise InputError(f"There is no plugin file '{file}'.")
+        plugin = Plugin(file.name)
+        if file.suffix.lower() == ".py":
+            self._add(plugin, partial(_import_file, file), None)
+        else:
+            self._add(plugin, None, file)
+        if plugin.errors:
+            raise InputError(f"Cannot load '{file}': {'; '.join(plugin.errors)}")
+
+    def _add(self, plugin: Plugin, load: Callable[[], Any] | None, rows: Path | None) -> None:
+        self.plugins.append(plugin)
+        if load:
+            with plugin.containing("loading"):
+                self._add_parts(plugin, load())
+        if rows:
+            with plugin.containing(rows.name):
+                self._add_methods(plugin, rows)
+
+    def _add_parts(self, plugin: Plugin, module: ModuleType) -> None:
+        version = getattr(module, "FSZ_API", API_VERSION)
+        if version != API_VERSION:
+            raise InputError(
+                f"it was written for plugin API {version}, and this fsz has API {API_VERSION}. "
+                "Upgrade the older of the two."
+            )
+        # One manager a plugin, so that a hook that raises cannot drop another plugin's results.
+        manager = pluggy.PluginManager("fsz")
+        manager.add_hookspecs(hookspecs)
+        manager.register(module)
+        with plugin.containing("hooks"):
+            manager.check_pending()
+        for kind in KINDS:
+            with plugin.containing(f"fsz_{kind}"):
+                for entries in getattr(manager.hook, f"fsz_{kind}")():
+                    for entry in entries:
+                        if not isinstance(entry, Entry):
+                            raise TypeError("a hook must return a list of fsz.Entry")
+                        self._offer(kind, Offer(*entry[:2], plugin.name, entry.target))
+
+    def _add_methods(self, plugin: Plugin, file: Path) -> None:
+        tables = tomllib.loads(file.read_text("utf-8-sig"))
+        if set(tables) - {"methods"}:
+            raise unknown("table", min(set(tables) - {"methods"}), ["methods"])
+        for name, row in tables.get("methods", {}).items():
+            if not isinstance(row, dict):
+                raise InputError(f"'{name}' must be a table: write [methods.NAME] above it.")
+            self._offer("methods", Offer(name, str(row.get("summary", "")), plugin.name, row))
+
+    def _offer(self, kind: str, offer: Offer) -> None:
+        self.offers[kind][offer.name].append(offer)
+
+    def names(self, kind: str) -> list[str]:
+        return sorted(self.offers[kind])
+
+    def listing(self, kind: str) -> list[Offer]:
+        return [offer for name in self.names(kind) for offer in self.offers[kind][name]]
+
+    def conflicts(self) -> dict[tuple[str, str], str]:
+        """A message for each (kind, name) that several plugins claim."""
+        return {
+            (kind, name): f"'{name}' is among the {kind} of both "
+            f"{' and '.join(offer.plugin for offer in offers)}. Uninstall or rename one."
+            for kind, named in self.offers.items()
+            for name, offers in named.items()
+            if len(offers) > 1
+        }
+
+    def find(self, kind: str, name: str) -> Offer:
+        family = name.partition("/")[0] + "/*" if "/" in name else name
+        offers = self.offers[kind].get(family)
+        if not offers:
+            error = unknown(kind.removesuffix("s"), name, self.names(kind))
+            broken = [plugin.name for plugin in self.plugins if plugin.errors]
+            hint = f" These plugins failed to load: {listed(broken)}; see `fsz list plugins`."
+            raise InputError(f"{error}{hint if broken else ''}")
+        if len(offers) > 1:
+            raise InputError(self.conflicts()[kind, family])
+        return offers[0]
+
+    def load(self, kind: str, name: str) -> Any:
+        """Import a part's class."""
+        offer = self.find(kind, name)
+        if not isinstance(offer.target, str):
+            return offer.target
+        try:
+            return pkgutil.resolve_name(offer.target)
+        except Exception as error:
+            raise InputError(
+                f"Cannot load '{name}' of the plugin {offer.plugin}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+
+def _registry_file(module: str) -> Path | None:
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    for folder in map(Path, (spec and spec.submodule_search_locations) or ()):
+        # An editable install of the built-ins keeps the file at the root of the checkout.
+        for place in (folder, folder.parent.parent) if module == "fsz_plugins" else (folder,):
+            if (place / "registry.toml").is_file():
+                return place / "registry.toml"
+    return None
+
+
+def _import_file(file: Path) -> ModuleType:
+    # Compiled from the text: a bytecode cache misses an edit of equal length within one second.
+    module = ModuleType(f"fsz_plugin_{file.stem}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    exec(compile(file.read_bytes(), file, "exec"), module.__dict__)
+    return module

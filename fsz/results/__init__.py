@@ -1,0 +1,1 @@
+"""Results: their form, their storage and their statistics. Nothing here imports torch."""

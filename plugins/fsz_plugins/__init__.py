@@ -1,0 +1,87 @@
+"""The built-in parts. This is an ordinary plugin, and uses only fsz's public API."""
+
+from fsz import Entry, hookimpl
+
+FSZ_API = 1
+
+
+def _entries(*rows: tuple[str, str, str]) -> list[Entry]:
+    return [Entry(name, summary, f"{__name__}.{target}") for name, target, summary in rows]
+
+
+@hookimpl
+def fsz_backbones() -> list[Entry]:
+    return _entries(
+        ("conv4", "backbones.conv4:Conv4", "Four blocks of convolution, BatchNorm and pooling"),
+        ("resnet12", "backbones.resnets:ResNet12", "The few-shot ResNet-12, 640 features"),
+        ("resnet18", "backbones.resnets:ResNet18", "ResNet-18 from random weights, 512 features"),
+        ("timm/*", "backbones.timm_models:TimmModel", "Any timm model, pretrained and frozen"),
+        ("l2l/*", "backbones.l2l_models:L2lModel", "learn2learn's vision models, if installed"),
+        ("identity", "backbones.identity:Identity", "Pixels, or precomputed features, as they are"),
+    )
+
+
+@hookimpl
+def fsz_transforms() -> list[Entry]:
+    return _entries(
+        ("center", "transforms:Center", "Subtract the mean feature of the training classes"),
+        ("l2", "transforms:UnitLength", "Scale each vector to unit length"),
+    )
+
+
+@hookimpl
+def fsz_prototypes() -> list[Entry]:
+    return _entries(
+        ("mean", "prototypes:Mean", "The class mean (MahiNet's Mem-1)"),
+        ("all", "prototypes:All", "Every support feature (Mem-2)"),
+        ("mean+all", "prototypes:MeanAndAll", "The mean and every support feature (Mem-3)"),
+        ("local-descriptor", "local_descriptor:LocalDescriptor", "Shots weighted at each position"),
+    )
+
+
+@hookimpl
+def fsz_heads() -> list[Entry]:
+    return _entries(
+        ("euclidean", "heads.metric:Euclidean", "Minus the distance to the nearest slot"),
+        ("cosine", "heads.metric:Cosine", "The cosine to the nearest slot"),
+        ("attention-knn", "heads.attention_knn:AttentionKnn", "MahiNet's learned top-K similarity"),
+        ("relation", "heads.relation:Relation", "A network that scores query and class pairs"),
+        ("linear", "heads.linear:Linear", "A linear layer for each episode, for an adapter"),
+        ("classifier", "heads.classifier:Classifier", "A linear layer over the training classes"),
+        ("memory-knn", "heads.memory_knn:MemoryKnn", "A classifier plus a KNN over a memory"),
+    )
+
+
+@hookimpl
+def fsz_wrappers() -> list[Entry]:
+    return _entries(("hierarchy", "hierarchy:Hierarchy", "P(fine | coarse) × P(coarse)"))
+
+
+@hookimpl
+def fsz_adapters() -> list[Entry]:
+    return _entries(
+        ("gradient-steps", "gradient_steps:GradientSteps", "Gradient descent on the support set")
+    )
+
+
+@hookimpl
+def fsz_learners() -> list[Entry]:
+    return _entries(
+        ("episodic", "learners.episodic:Episodic", "The query loss of sampled episodes"),
+        ("maml", "learners.meta:Maml", "The query loss after adapting to each episode"),
+        ("reptile", "learners.meta:Reptile", "Steps towards each episode's adapted weights"),
+        ("supervised", "learners.supervised:Supervised", "Batches over all training classes"),
+        ("memory", "learners.memory:Memory", "MahiNet's Algorithm 1: attention and memory"),
+    )
+
+
+@hookimpl
+def fsz_datasets() -> list[Entry]:
+    return _entries(
+        ("glyphs", "datasets.glyphs:Glyphs", "Characters rendered from fonts; needs no download"),
+        ("mcfs-omniglot", "datasets.omniglot:McfsOmniglot", "Omniglot, the MahiNet paper's split"),
+        ("omniglot", "datasets.omniglot:Omniglot", "Omniglot, Vinyals' split"),
+        ("cifar100", "datasets.cifar:Cifar100", "CIFAR-100, for --protocol supervised"),
+        ("cifar-fs", "datasets.cifar:CifarFs", "CIFAR-100, Bertinetto's 64 / 16 / 20 classes"),
+        ("fc100", "datasets.cifar:Fc100", "CIFAR-100, split by coarse class"),
+    )

@@ -1,0 +1,1 @@
+"""The rendered default dataset, and published benchmarks."""

@@ -1,0 +1,1 @@
+"""Query features and the task to logits."""
