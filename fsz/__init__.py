@@ -11,6 +11,12 @@ _LAZY = {
     "fsz.data.download": ("Remote", "fetch"),
     "fsz.data.memory": ("Features",),
     "fsz.data.source": ("CHARACTERS", "PHOTOS", "Augmentation", "Sample", "Source"),
+    "fsz.data.summary": ("data_info",),
+    "fsz.engine.classifier": ("Classifier",),
+    "fsz.engine.export": ("export",),
+    "fsz.engine.grid": ("Comparison", "compare"),
+    "fsz.report.figure": ("Figure",),
+    "fsz.report.writing": ("write_report",),
     "fsz.data.tree": ("is_image", "is_zip", "walk", "zip_members"),
     "fsz.engine.device": ("working_bytes",),
     "fsz.engine.learner": ("Learner", "TrainingData"),
@@ -35,8 +41,12 @@ if TYPE_CHECKING:
     from fsz.data.download import Remote, fetch
     from fsz.data.memory import Features
     from fsz.data.source import CHARACTERS, PHOTOS, Augmentation, Sample, Source
+    from fsz.data.summary import data_info
     from fsz.data.tree import is_image, is_zip, walk, zip_members
+    from fsz.engine.classifier import Classifier
     from fsz.engine.device import working_bytes
+    from fsz.engine.export import export
+    from fsz.engine.grid import Comparison, compare
     from fsz.engine.learner import Learner, TrainingData
     from fsz.engine.model import Model
     from fsz.engine.runner import run
@@ -58,6 +68,8 @@ if TYPE_CHECKING:
         root,
         squared_distances,
     )
+    from fsz.report.figure import Figure
+    from fsz.report.writing import write_report
     from fsz.results.result import Result
     from fsz.results.statistics import difference
     from fsz.results.store import load_result

@@ -16,6 +16,10 @@ class InputError(FszError, ValueError):
     exit_status = 2
 
 
+class BrokenPluginError(InputError):
+    """A part exists, but its code does not load."""
+
+
 def listed(names: Iterable[object], most: int = 8) -> str:
     """Join names for a message, cutting a long list short."""
     texts = [str(name) for name in names]

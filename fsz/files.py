@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -68,3 +68,17 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, content: str | bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def require_output(output: str | Path, endings: Sequence[str]) -> Path:
+    """Check an output file's name and folder before the work that fills it."""
+    path = Path(output).expanduser()
+    if path.suffix.lower() not in endings:
+        raise InputError(f"The output '{output}' must end in {' or '.join(endings)}.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write '{output}': {error.strerror}.") from None
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"Cannot write '{output}'. Choose another place.")
+    return path

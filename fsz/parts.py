@@ -204,7 +204,7 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
         return values.squeeze(2)
     weights = mask.to(values.dtype)
     weights = weights / weights.sum(2, keepdim=True)
-    return (weights.unsqueeze(2) @ values.flatten(3)).view(*mask.shape[:2], *values.shape[3:])
+    return (weights.view(*mask.shape, *[1] * (values.ndim - 3)) * values).sum(2)
 
 
 def best_slot(scores: Tensor, slot_mask: Tensor) -> Tensor:
@@ -224,7 +224,7 @@ def squared_distances(query: Tensor, points: Tensor) -> Tensor:
 
 def root(squared: Tensor) -> Tensor:
     """A square root whose gradient is finite at zero, where two images are identical."""
-    return squared.clamp_min(1e-12).sqrt()
+    return squared.clamp_min(1e-12).sqrt_()
 
 
 def _squared_norms(vectors: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from typing import Any
 import pluggy
 
 from fsz import hookspecs
-from fsz.errors import InputError, listed, unknown
+from fsz.errors import BrokenPluginError, InputError, listed, unknown
 from fsz.hookspecs import API_VERSION, KINDS, Entry
 
 LISTS = ("methods", *KINDS)
@@ -150,7 +150,7 @@ class Registry:
         try:
             return pkgutil.resolve_name(offer.target)
         except Exception as error:
-            raise InputError(
+            raise BrokenPluginError(
                 f"Cannot load '{name}' of the plugin {offer.plugin}: "
                 f"{type(error).__name__}: {error}"
             ) from error

@@ -63,6 +63,7 @@ class RunOptions:
     train_seed: int = _option(0, "Training", "Fixes the training.")
     device: Literal["auto", "cpu", "cuda", "mps"] = _option("auto", "Training", "Where to run.")
 
+    label: str | None = _option(None, "Output", "The run's name in tables and reports.")
     out: Path | None = _option(None, "Output", "The directory to save in. Default: below ./runs.")
 
     @classmethod

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fsz.cli import listing, running
+from fsz.cli import comparing, data, listing, plugin, predicting, running
 from fsz.cli.output import errors
 from fsz.errors import FszError
 from fsz.progress import plain
@@ -17,7 +17,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(running.run)
+app.command()(comparing.compare)
+app.command()(comparing.report)
+app.command()(predicting.predict)
+app.command()(predicting.export)
 app.command("list")(listing.list_offers)
+app.add_typer(data.app, name="data")
+app.add_typer(plugin.app, name="plugin")
 
 
 def main() -> None:

@@ -45,9 +45,8 @@ def with_run_options(*names: str) -> Callable[[Command], Command]:
 
 
 def for_api(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that the user changed, as the Python API takes them."""
+    """Options as the Python API takes them."""
     from fsz.options import parse_assignments
 
-    if options.get("set"):
-        options = options | {"set": parse_assignments(options["set"])}
-    return {name: v for name, v in options.items() if v != getattr(RunOptions, name, None)}
+    given = {name: value for name, value in options.items() if value not in (None, [])}
+    return given | {"set": parse_assignments(given["set"])} if "set" in given else given

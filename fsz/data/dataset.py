@@ -1,5 +1,6 @@
 """A loaded dataset, and the subsets that training and evaluation draw from."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -105,6 +106,7 @@ class Subset:
         )
         self.starts = np.cumsum(self.counts) - self.counts
         self.classes = [dataset.classes[class_id] for class_id in self.class_ids]
+        self._coarse_ids: dict[tuple[str, ...], np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.members)
@@ -136,13 +138,20 @@ class Subset:
         rank = np.arange(len(self)) - self.starts[self.labels]
         return self.where(np.isin(self.labels, kept) & (rank < images))
 
-    def padded(self) -> tuple[np.ndarray, np.ndarray]:
-        """All images as one uneven support set: indices `[W, S]` and their mask."""
-        shots = np.arange(self.counts.max())
-        mask = shots < self.counts[:, None]
-        return self.starts[:, None] + shots * mask, mask
-
     def coarse_ids(self, known: tuple[str, ...]) -> np.ndarray:
-        """Each class's index in `known`. Coarse classes that are not there get later indices."""
-        ids: dict[str | None, int] = {name: place for place, name in enumerate(known)}
-        return np.array([ids.setdefault(info.coarse, len(ids)) for info in self.classes], np.int64)
+        if known not in self._coarse_ids:
+            self._coarse_ids[known] = coarse_ids((info.coarse for info in self.classes), known)
+        return self._coarse_ids[known]
+
+
+def coarse_ids(names: Iterable[str | None], known: tuple[str, ...]) -> np.ndarray:
+    """Each name's index in `known`. Names that are not there get later indices."""
+    ids: dict[str | None, int] = {name: place for place, name in enumerate(known)}
+    return np.array([ids.setdefault(name, len(ids)) for name in names], np.int64)
+
+
+def padded(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Images grouped by class as one uneven support set: indices `[W, S]` and their mask."""
+    shots = np.arange(counts.max())
+    mask = shots < counts[:, None]
+    return (np.cumsum(counts) - counts)[:, None] + shots * mask, mask

@@ -11,7 +11,7 @@ import PIL
 
 from fsz import progress
 from fsz.data.images import Preprocessing, decode_all, enlarge
-from fsz.data.source import Source
+from fsz.data.source import Sample, Source
 from fsz.errors import InputError
 from fsz.files import cache_dir, digest, file_digest, locked, replacing, write_whole
 from fsz.provenance import engine_digest, source_digest
@@ -28,6 +28,13 @@ class Index:
     coarse: list[str | None]
     split: list[str | None]
     content: list[int]
+
+    def add(self, sample: Sample, content: int) -> None:
+        self.label.append(sample.label)
+        self.name.append(sample.name)
+        self.coarse.append(sample.coarse)
+        self.split.append(sample.split)
+        self.content.append(content)
 
 
 class Store:
@@ -119,11 +126,7 @@ def _build(source: Source, how: Preprocessing, pixels: Path) -> dict[str, Any]:
         for sample, decoded in decode_all(samples, how, advance):
             file.write(decoded.pixels.tobytes())
             sides.append(len(decoded.pixels))
-            index.label.append(sample.label)
-            index.name.append(sample.name)
-            index.coarse.append(sample.coarse)
-            index.split.append(sample.split)
-            index.content.append(decoded.content)
+            index.add(sample, decoded.content)
         if not sides:
             raise InputError("The dataset has no images.")
     size, checksum = pixels.stat().st_size, file_digest(pixels)

@@ -28,6 +28,7 @@ class History(BaseModel):
     format_version: int = FORMAT_VERSION
     method: str
     label: str
+    recipe_key: str
     budget: str
     train_seed: int
     protocol: str

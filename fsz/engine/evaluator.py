@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fsz import progress
-from fsz.data.dataset import Subset
+from fsz.data.dataset import Subset, padded
 from fsz.data.episodes import Draw, Sampler, Shape
 from fsz.engine.bank import Bank, bank_for
 from fsz.engine.device import inference, own_randomness, reseed, upload, working_bytes
@@ -19,6 +19,7 @@ from fsz.parts import Episodes
 _INDICES_PER_BLOCK = 1 << 17
 _ADAPTATION_BYTES_PER_PIXEL = 2048
 _SHOTS_BESIDE_FIXED_CLASSES = 1
+_TINY = 2.0**-120
 
 
 class Evaluator:
@@ -46,7 +47,7 @@ class Evaluator:
     def task(self, support: Subset) -> Tally:
         """One task: every image of `support` teaches, and every image of the subset is a query."""
         tally = Tally(support, self.subset)
-        indices, mask = support.padded()
+        indices, mask = padded(support.counts)
         labels = np.searchsorted(support.class_ids, self.subset.class_ids)[self.subset.labels]
         draw = Draw(
             classes=np.arange(len(indices))[None],
@@ -139,8 +140,8 @@ def most_probable(logits: Tensor) -> tuple[Tensor, Tensor]:
     # Plain reductions across queries are vectorised on the CPU; argmax and softmax are not.
     logits = logits.mT.contiguous()
     gaps = logits - logits.amax(1, keepdim=True)
-    ways = logits.shape[1]
-    countdown = torch.arange(ways, 0, -1, device=logits.device, dtype=logits.dtype)[:, None]
-    first = ways - torch.addcmul(countdown, gaps.sign(), countdown).amax(1)
+    # Only the best ways have a gap of zero, so a tiny offset survives there and names the way.
+    ways = torch.arange(logits.shape[1], device=logits.device)[:, None]
+    first = gaps.sub_(ways * _TINY).amax(1).div_(-_TINY).long().clamp_(0, len(ways) - 1)
     # Far below the top, exp gives subnormal numbers, which are slow and change nothing.
-    return first.long(), gaps.clamp_min_(-40).exp_().sum(1).reciprocal_()
+    return first, gaps.clamp_min_(-40).mul_(math.log2(math.e)).exp2_().sum(1).reciprocal_()

@@ -48,6 +48,7 @@ def describe_outcome(
         "published": _published(plan),
         "episodes_hash": tally.hasher.hexdigest(),
         "run_key": plan.run_key,
+        "recipe_key": history.recipe_key,
         "transductive": model.transductive,
         "pretraining": model.backbone.pretraining,
         "parameters": sum(weight.numel() for weight in model.parameters()),
@@ -81,7 +82,14 @@ def _published(plan: Plan) -> Published | None:
     stages = {stage.learner.key for stage in plan.recipe.stages}
     changed = {key.partition(".")[0] for key in flatten(options.overrides)} - stages
     departs = options.image_size or options.within_coarse or options.imbalance or plan.dropped
-    if not shape or changed or departs or plan.checkpoint or options.split != "test":
+    if (
+        not shape
+        or changed
+        or departs
+        or plan.checkpoint
+        or not plan.learns
+        or options.split != "test"
+    ):
         return None
     figures = method_row(plan.registry, plan.recipe.method).get("published", {})
     figures = figures.get(plan.dataset.name, {})

@@ -4,6 +4,7 @@ import os
 import time
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from fsz.data.dataset import Dataset, Subset
@@ -88,7 +89,10 @@ class Plan:
         )
         self.learns = not self.checkpoint and self.training.learns
         self._refuse_misfits()
-        self.model_key = self._model_key()
+        code = self.recipe.identity() or os.urandom(16).hex()
+        self.recipe_key = digest(code, self.training.data_identity())
+        weights = tensor_digest(self.model.state_dict())
+        self.model_key = digest(self.recipe_key, weights, options.train_seed)
 
     def _load(self, datasets: list[tuple[DataRequest, Dataset]]) -> Dataset:
         options, trained = self.options, self.checkpoint and self.checkpoint.history
@@ -155,10 +159,6 @@ class Plan:
                 "the training data. Use the method classifier."
             )
 
-    def _model_key(self) -> str:
-        code = self.recipe.identity() or os.urandom(16).hex()
-        return digest(code, tensor_digest(self.model.state_dict()), self.training.data_identity())
-
     @cached_property
     def run_key(self) -> str:
         options = self.options
@@ -166,12 +166,19 @@ class Plan:
         episodes = self.shape, options.shots if self.supervised else None, options.episodes
         return digest(self.model_key, tested, episodes, options.seed, self.label, options.budget)
 
-    @cached_property
+    @property
     def label(self) -> str:
-        """The method, and each override as typed."""
-        changes = [f"{k}={_shown(v)}" for k, v in sorted(flatten(self.options.overrides).items())]
-        base = self.checkpoint.history.label if self.checkpoint else self.recipe.method
-        return f"{base} [{', '.join(changes)}]" if changes else base
+        return label_of(self.options, self.checkpoint.history.label if self.checkpoint else None)
+
+
+def label_of(options: RunOptions, base: str | None = None) -> str:
+    """The run's own label, or else the method and each override as typed."""
+    if options.label:
+        return options.label
+    steps = {} if options.steps is None else {"steps": options.steps}
+    changes = [f"{key}={_shown(v)}" for key, v in (flatten(options.overrides) | steps).items()]
+    base = base or options.method or Path(options.checkpoint or "").name
+    return f"{base} [{', '.join(sorted(changes))}]" if changes else base
 
 
 def _shown(value: Any) -> str:

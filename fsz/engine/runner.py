@@ -127,6 +127,7 @@ def _trained(plan: Plan) -> Checkpoint:
     history = History(
         method=plan.recipe.method,
         label=plan.label,
+        recipe_key=plan.recipe_key,
         budget=options.budget,
         train_seed=options.train_seed,
         protocol=options.protocol,

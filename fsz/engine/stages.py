@@ -61,14 +61,14 @@ class Training:
         return bool(self.stages or self.model.declaring("fitted"))
 
     def data_identity(self) -> Any:
-        """Everything besides the parts and their first weights that decides the outcome."""
+        """Everything besides the parts, their first weights and the seed that decides the outcome."""
         dataset = self.train.dataset
         return (
             [
                 (part.digest, [info.coarse for info in part.classes])
                 for part in (self.train, self.val)
             ],
-            (dataset.preprocessing, dataset.augmentation, self.supervised, self.seed),
+            (dataset.preprocessing, dataset.augmentation, self.supervised),
             (
                 self.device.type,
                 torch.__version__,
@@ -101,8 +101,8 @@ class Training:
         code = self.model.recipe.of_stage(stage).identity()
         if code is None:
             return train()
-        precision = uses_bfloat16(learner, self.device)
-        key = digest(code, tensor_digest(model.state_dict()), self.data_identity(), precision)
+        how = self.seed, uses_bfloat16(learner, self.device)
+        key = digest(code, tensor_digest(model.state_dict()), self.data_identity(), how)
         path = cache_dir("models") / f"{key}.safetensors"
         with locked(path):
             if found := load_cached(path):

@@ -10,6 +10,14 @@ from fsz.errors import FszError
 CALIBRATION_BINS = 15
 
 
+def require_finite(probabilities: np.ndarray) -> None:
+    if not np.isfinite(probabilities).all():
+        raise FszError(
+            "The model's scores hold NaN or infinity, so they give no result. If training "
+            "diverged, lower its learning rate."
+        )
+
+
 class Tally:
     def __init__(self, support: Subset, query: Subset) -> None:
         self.support, self.query = support, query
@@ -25,11 +33,7 @@ class Tally:
 
     def add(self, draw: Draw, predicted: np.ndarray, confidence: np.ndarray) -> None:
         """`predicted` ways and their probabilities, both `[E, Q]`."""
-        if not np.isfinite(confidence).all():
-            raise FszError(
-                "The model's scores hold NaN or infinity, so there is no accuracy. If training "
-                "diverged, lower its learning rate."
-            )
+        require_finite(confidence)
         count = len(predicted)
         self.hasher.update(np.hstack([draw.support.reshape(count, -1), draw.query]).data)
         right = predicted == draw.labels

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors import SafetensorError, safe_open
 
 from fsz.errors import InputError
 
@@ -83,6 +82,8 @@ class Result(_Record):
 
     episodes_hash: str
     run_key: str
+    recipe_key: str
+    """Equal for models that differ only in their training seed."""
     transductive: bool
     pretraining: str | None
     parameters: int
@@ -118,22 +119,29 @@ class Result(_Record):
     def __str__(self) -> str:
         width, meaning = self.interval
         name = f"{self.label} (transductive)" if self.transductive else self.label
-        return f"{name} on {self.dataset}, {self.shape}: {self.accuracy:.2f}% ± {width:.2f} ({meaning})"
+        figure = f"{self.accuracy:.2f}% ± {width:.2f}"
+        return f"{name} on {self.dataset}, {self.shape}: {figure} ({meaning})"
 
     def __repr__(self) -> str:
         return f"<Result: {self}>"
 
     def scores(self) -> dict[str, np.ndarray]:
         """`episodes`: each one's accuracy. `asked` and `missed`: counts for each image."""
-        return self._arrays("scores")
+        with self._open("scores") as file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}
 
     def exhibits(self) -> dict[str, np.ndarray]:
         """Thumbnails, and what the parts stored for figures."""
-        return self._arrays("exhibits")
+        with self._open("exhibits") as file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}
 
-    def _arrays(self, name: str) -> dict[str, np.ndarray]:
+    def exhibit_names(self) -> set[str]:
+        with self._open("exhibits") as file:
+            return set(file.keys())
+
+    def _open(self, name: str) -> Any:
         path = self.directory / f"{name}.safetensors"
         try:
-            return load_file(path)
+            return safe_open(path, "numpy")
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot read '{path}': {error}. Restore it, or run again.") from None

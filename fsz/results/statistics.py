@@ -49,10 +49,23 @@ def paired_test(first: np.ndarray, second: np.ndarray) -> Difference:
     return Difference(mean, interval, float(2 * stdtr(len(differences) - 1, -t)))
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
+def welch_p(first: np.ndarray, second: np.ndarray) -> float:
+    """Welch's two-sided t-test. 0 where either side has no spread to test against."""
+    if min(len(first), len(second)) < 2:
+        return 0.0
+    a, b = _standard_error(first) ** 2, _standard_error(second) ** 2
+    if not a + b:
+        return 0.0
+    freedom = (a + b) ** 2 / (a * a / (len(first) - 1) + b * b / (len(second) - 1))
+    return float(2 * stdtr(freedom, -abs(first.mean() - second.mean()) / math.sqrt(a + b)))
+
+
+def holm(p_values: Sequence[float], tests: int | None = None) -> list[float]:
+    """Adjusted p-values. `tests` is the family's size, if it has members besides these."""
     order = np.argsort(p_values)
+    factors = (tests or len(order)) - np.arange(len(order))
     adjusted = np.empty(len(order))
-    adjusted[order] = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
+    adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * factors)
     return adjusted.clip(max=1).tolist()
 
 

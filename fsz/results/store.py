@@ -7,14 +7,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from safetensors.numpy import save
 
 from fsz.errors import InputError, listed
-from fsz.files import PARTIAL, locked, write_whole
+from fsz.files import PARTIAL, locked, require_output, write_whole
 from fsz.results.result import FORMAT_VERSION, Result
 
 RESULT, MODEL = "result.json", "model.safetensors"
+_OUTLINE = "comparison.fsz.json"
 _MARKER = ".fsz-run"
 _FILES = {RESULT, MODEL, "scores.safetensors", "exhibits.safetensors"}
 
@@ -103,3 +104,28 @@ def save_result(result: Result, **arrays: dict[str, np.ndarray]) -> None:
     for leftover in result.directory.glob(f".*{PARTIAL}"):
         with suppress(OSError):
             leftover.unlink()
+
+
+class Outline(BaseModel):
+    """How a comparison wants its runs presented."""
+
+    title: str | None = None
+    baseline: str | None = None
+    order: list[str] = []
+
+
+def save_outline(directory: Path, outline: Outline) -> None:
+    if (directory / _MARKER).exists():
+        raise InputError(f"'{directory}' holds a single run. Choose another --out.")
+    write_whole(require_output(directory / _OUTLINE, [".json"]), outline.model_dump_json(indent=1))
+
+
+def find_outline(places: Iterable[str | Path | Result]) -> Outline:
+    """The outline of the first of `places` that has an intact one."""
+    for place in places:
+        if not isinstance(place, Result):
+            with suppress(OSError, ValidationError):
+                return Outline.model_validate_json(
+                    (Path(place).expanduser() / _OUTLINE).read_bytes()
+                )
+    return Outline()

@@ -84,4 +84,20 @@ def fsz_datasets() -> list[Entry]:
         ("cifar100", "datasets.cifar:Cifar100", "CIFAR-100, for --protocol supervised"),
         ("cifar-fs", "datasets.cifar:CifarFs", "CIFAR-100, Bertinetto's 64 / 16 / 20 classes"),
         ("fc100", "datasets.cifar:Fc100", "CIFAR-100, split by coarse class"),
+        ("cub", "datasets.cub:Cub", "CUB-200-2011 birds, 100 / 50 / 50 classes"),
+        ("mini-imagenet", "datasets.imagenet:MiniImageNet", "Ravi's split, from your own copy"),
+        ("tiered-imagenet", "datasets.imagenet:TieredImageNet", "Ren's split, from your own copy"),
+        (
+            "mcfs-imagenet",
+            "datasets.imagenet:McfsImageNet",
+            "MahiNet's classes, from your ImageNet",
+        ),
+    )
+
+
+@hookimpl
+def fsz_figures() -> list[Entry]:
+    return _entries(
+        ("memory", "figures:MemoryMap", "t-SNE of memory slots among image features"),
+        ("descriptor-weights", "figures:DescriptorWeights", "Local weights over support images"),
     )

@@ -131,7 +131,8 @@ class Benchmark(fsz.Source):
         wrong = [c for c in self.classes if not counts[c] or (each and counts[c] != each)]
         if wrong:
             need = f"need {each} images each" if each else "need images"
-            problem = f"{len(wrong)} classes {need}: {fsz.listed((f'{c} has {counts[c]}' for c in wrong), 4)}"
+            examples = fsz.listed((f"{label} has {counts[label]}" for label in wrong), 4)
+            problem = f"{len(wrong)} classes {need}: {examples}"
         elif self.images_in_all not in (None, counts.total()):
             problem = f"it has {counts.total():,} images, not {self.images_in_all:,}"
         else:

@@ -116,9 +116,9 @@ def _distorted(faces: Tensor, seed: int) -> np.ndarray:
         coarse = uniform(channels, knots, knots)
         return F.interpolate(coarse, _SIDE, mode="bilinear", align_corners=True)
 
-    skew = torch.eye(2, 3) + uniform(2, 3) * torch.tensor([0.25, 0.25, 0.15])
+    skew = torch.eye(2, 3) + uniform(2, 3) * torch.tensor([0.3, 0.3, 0.2])
     grid = F.affine_grid(skew, [count, 1, _SIDE, _SIDE], align_corners=False)
-    grid = grid + (0.14 * smooth(2, 4) + 0.05 * smooth(2, 8)).permute(0, 2, 3, 1)
+    grid = grid + (0.2 * smooth(2, 4) + 0.07 * smooth(2, 8)).permute(0, 2, 3, 1)
     images = F.grid_sample(faces[torch.arange(count) % len(faces)], grid, align_corners=False)
-    images = images * (1 + smooth(1, 6)).clamp(0.15, 1) + 0.3 * smooth(1, 20)
+    images = images * (1 + smooth(1, 6)).clamp(0.15, 1) + 0.4 * smooth(1, 20)
     return (images[:, 0].clamp(0, 1) * 255).round().byte().numpy()

@@ -10,7 +10,7 @@ import fsz
 
 
 class Linear(fsz.Head):
-    """From `prototypes` it starts as ProtoNet with squared distances (Triantafillou et al. 2020)."""
+    """From `prototypes` it starts as a squared-distance ProtoNet (Triantafillou et al. 2020)."""
 
     def __init__(
         self, start: Literal["prototypes", "zero"] = "prototypes", scale: PositiveFloat = 1.0

@@ -57,6 +57,8 @@ class Relation(fsz.Head):
             maps.permute(0, 2, 3, 1).contiguous().unflatten(0, (len(query), -1))
             for maps in (queries, slots)
         )
+        if torch.compiler.is_exporting():  # an exported graph takes any number of queries
+            return fsz.best_slot(self._pairs(queries, slots), task.slot_mask)
         # A training chunk is also BatchNorm's batch, so its size must not follow the free memory.
         room = _TRAINING_PAIR_BYTES if self.training else fsz.working_bytes(query.device) // 2
         chunks = queries.split(max(1, room // (4 * slots.numel())), 1)

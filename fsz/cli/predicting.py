@@ -1,0 +1,78 @@
+"""`fsz predict` and `fsz export`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import fsz
+from fsz import progress
+from fsz.cli.options import for_api, with_run_options
+from fsz.cli.output import AsJson, console, line, print_json, stdout_kept_clean, table
+from fsz.errors import InputError
+from fsz.files import require_output
+
+_MODEL = ("checkpoint", "method", "backbone", "prototypes", "head", "set", "plugins", "image_size")
+Support = Annotated[Path, typer.Option(help="Labelled examples: class folders, a zip or a CSV.")]
+
+
+@with_run_options(*_MODEL, "device")
+def predict(
+    images: Annotated[list[Path], typer.Argument(help="Images, or folders or zips of them.")],
+    support: Support,
+    top: Annotated[int, typer.Option(min=1, help="Classes to give for each image.")] = 3,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Classify images, given a few labelled examples of each class."""
+    samples = [sample for path in images for sample in _queries(path)]
+    fsz.tune_allocator()
+    with stdout_kept_clean(), progress.showing():
+        classifier = fsz.Classifier(**for_api(options)).fit(support)
+        pairs = list(zip(samples, classifier.top_k(samples, top), strict=True))
+    if as_json:
+        print_json(
+            [
+                {"path": sample.name, **guesses[0]._asdict(), "top": [g._asdict() for g in guesses]}
+                for sample, guesses in pairs
+            ]
+        )
+        return
+    rows = [
+        (
+            sample.name,
+            f"{best.label} ({best.coarse})" if best.coarse else best.label,
+            f"{best.probability:.1%}",
+            ", ".join(f"{guess.label} {guess.probability:.1%}" for guess in others),
+        )
+        for sample, (best, *others) in pairs
+    ]
+    console.print(table(("Image", "Class", "Probability", "Next"), rows))
+    if classifier.model_.transductive:
+        line("This method is transductive: each prediction depends on the other images.")
+
+
+def _queries(path: Path) -> "list[fsz.Sample]":
+    from fsz.data import tree
+
+    if not path.exists():
+        raise InputError(f"There is no image or folder '{path}'.")
+    if path.is_file() and not tree.is_zip(path):
+        return [fsz.Sample(path.read_bytes, "", str(path))]
+    if not (files := tree.images_below(path)):
+        raise InputError(f"There are no images in '{path}'.")
+    return [fsz.Sample(file.read, "", str(path / file.name)) for file in files]
+
+
+@with_run_options(*_MODEL)
+def export(
+    support: Support,
+    output: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    **options: Any,
+) -> None:
+    """Write a model and its support set as one ONNX file."""
+    require_output(output, [".onnx"])
+    with progress.showing():
+        classifier = fsz.Classifier(**for_api(options), device="cpu").fit(support)
+        fsz.export(classifier, output)
+    line(f"Wrote {output}, with {len(classifier.classes_)} classes.")

@@ -1,0 +1,111 @@
+"""One HTML file with everything inside it, and no script."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure as Canvas
+from PIL import Image
+
+from fsz.errors import InputError
+from fsz.registry import Registry
+from fsz.report.charts import Chart, Charts, fullest
+from fsz.report.figure import Figure
+from fsz.report.tables import notes_of, tables_of
+from fsz.results.comparison import Section
+from fsz.results.result import Result
+
+_STYLE: Any = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fsz",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e6e8eb",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "lines.markersize": 5,
+}
+
+
+def _data_uri(kind: str, content: io.BytesIO) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def _drawn(chart: Chart) -> dict[str, str]:
+    buffer = io.BytesIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
+        canvas = Canvas((5.2, 3.2), layout="constrained")
+        chart.draw(canvas)
+        canvas.savefig(buffer, format="svg", dpi=150, metadata={"Date": None})
+    return {"title": chart.title, "caption": chart.caption, "uri": _data_uri("svg+xml", buffer)}
+
+
+def _strip(images: np.ndarray) -> str:
+    buffer = io.BytesIO()
+    Image.fromarray(np.hstack(list(images))).save(buffer, "PNG")
+    return _data_uri("png", buffer)
+
+
+def _best_first(section: Section) -> list[tuple[str, Result]]:
+    main = fullest(section)
+    cells = sorted(section.cells(), key=lambda each: (each[1] is not main, -each[2].accuracy))
+    return [(f"{row}, {column.title}", cell.runs[0]) for row, column, cell in cells]
+
+
+def _confusions(section: Section) -> dict[str, Any]:
+    name, run = _best_first(section)[0]
+    images = run.exhibits().get("confusions")
+    pairs = [
+        {"pair": pair, "strips": [] if images is None else list(map(_strip, images[place]))}
+        for place, pair in enumerate(run.confusions)
+    ]
+    return {"of": name, "pairs": pairs}
+
+
+def _plugin_figures(
+    section: Section, registry: Registry, notes: list[str]
+) -> Iterator[dict[str, str]]:
+    runs = [(name, run, run.exhibit_names()) for name, run in _best_first(section)]
+    for kind in registry.names("figures"):
+        try:
+            figure: Figure = registry.load("figures", kind)()
+            for name, run, _ in [each for each in runs if each[2] >= set(figure.needs)][:1]:
+                draw = partial(figure.draw, exhibits=run.exhibits())
+                yield _drawn(Chart(figure.title or kind, f"{name}. {figure.caption}", draw))
+        except Exception as error:  # a plugin's picture is not worth the report
+            cause = error if isinstance(error, InputError) else repr(error)
+            notes.append(f"The figure '{kind}' could not be drawn: {cause}")
+
+
+def html(title: str, sections: Sequence[Section], registry: Registry) -> str:
+    views = []
+    for section in sections:
+        notes = notes_of(section)
+        figures = [*map(_drawn, Charts(section)), *_plugin_figures(section, registry, notes)]
+        views.append(
+            {
+                "title": section.title,
+                "tables": tables_of(section),
+                "figures": figures,
+                "confusions": _confusions(section),
+                "notes": notes,
+            }
+        )
+    runs = [run for section in sections for *_, cell in section.cells() for run in cell.runs]
+    versions = sorted({f"{p} {run.versions[p]}" for run in runs for p in ("fsz", "torch")})
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    return template.render(title=title, sections=views, runs=len(runs), versions=versions)

@@ -1,0 +1,168 @@
+"""A section's tables as plain text cells, which every format then renders."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from fsz.results.comparison import Cell, Column, Section
+from fsz.results.result import Result
+from fsz.results.statistics import ALPHA
+
+ABSENT = "N/A"
+TIE = "†"
+
+
+class Text(NamedTuple):
+    main: str
+    below: str = ""
+    bold: bool = False
+
+
+class Table(NamedTuple):
+    title: str
+    caption: str
+    header: list[str]
+    rows: list[list[Text]]
+    """The first cell names the row, and the others hold figures."""
+
+
+def _distinct(values: Iterable[str]) -> str:
+    return " or ".join(dict.fromkeys(values))
+
+
+def setting(run: Result) -> str:
+    """Whatever could make a comparison with this run unfair."""
+    steps = " + ".join(f"{stage.steps:,}" for stage in run.stages)
+    facts = (
+        f"{run.config['backbone']}{f' at {run.image_size} px' if run.image_size else ''}",
+        run.pretraining and f"pretrained on {run.pretraining}",
+        f"{run.budget}, {steps} steps" if steps else "no training",
+        "transductive" if run.transductive else None,
+    )
+    return ", ".join(filter(None, facts))
+
+
+def _by_row(section: Section, text: Callable[[Cell], Text], rows: list[str]) -> list[list[Text]]:
+    return [
+        [
+            Text(row),
+            *(text(c.cells[row]) if row in c.cells else Text(ABSENT) for c in section.columns),
+        ]
+        for row in rows
+    ]
+
+
+def accuracy_table(section: Section) -> Table:
+    def text(cell: Cell) -> Text:
+        spread, published = cell.seed_spread, cell.runs[0].published
+        below = (
+            spread is not None and f"sd {spread:.2f} over {len(cell.runs)} seeds",
+            published and f"published {published.accuracy:.2f}",
+        )
+        figure = f"{cell.accuracy:.2f} ± {cell.interval:.2f}{TIE * cell.tied}"
+        return Text(figure, "; ".join(filter(None, below)), cell.best)
+
+    rows = _by_row(section, text, section.rows)
+    for name, row in zip(section.rows, rows, strict=True):
+        cells = (column.cells[name] for column in section.columns if name in column.cells)
+        row[0] = Text(name, _distinct(setting(cell.runs[0]) for cell in cells))
+    runs = [run for *_, cell in section.cells() for run in cell.runs]
+    sources = _distinct(run.published.source for run in runs if run.published)
+    caption = (
+        f"Accuracy in percent. ± is a {_distinct(run.interval[1] for run in runs)}; it does not "
+        "cover retraining, which sd, the standard deviation over training seeds, does. Bold is "
+        f"significantly above the rest of its column. {TIE} marks a tie for the top."
+        + (f" Published figures: {sources}." if sources else "")
+    )
+    return Table("Accuracy", caption, ["Method", *(c.title for c in section.columns)], rows)
+
+
+def _p_text(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def difference_table(section: Section) -> Table | None:
+    def text(cell: Cell) -> Text:
+        if not (found := cell.versus_baseline):
+            return Text(ABSENT)
+        return Text(f"{found.mean:+.2f} ± {found.ci95:.2f}", _p_text(found.p), found.p < ALPHA)
+
+    paired = {row for row, _, cell in section.cells() if cell.versus_baseline}
+    if not paired:
+        return None
+    caption = (
+        f"Points of accuracy above {section.baseline}, paired on the same episodes or images, with "
+        "95% intervals. p is corrected by Holm's method over this table, and bold marks p < 0.05. "
+        "With several training seeds a difference must hold across them too; with one, it "
+        "describes these trained models only."
+    )
+    rows = _by_row(section, text, [row for row in section.rows if row in paired])
+    return Table(
+        "Paired differences", caption, ["Method", *(c.title for c in section.columns)], rows
+    )
+
+
+MEASURES: dict[str, tuple[str, str, Callable[[Result], float | None]]] = {
+    "coarse_accuracy": ("Coarse accuracy", ".2f", lambda r: r.coarse_accuracy),
+    "mistakes_within_coarse": ("Mistakes within coarse", ".1f", lambda r: r.mistakes_within_coarse),
+    "calibration_error": ("Calibration error", ".2f", lambda r: r.calibration_error),
+    "parameters": ("Parameters", ",.0f", lambda r: r.parameters),
+    "train_seconds": ("Training (s)", ",.0f", lambda r: r.seconds.train),
+    "eval_seconds": ("Evaluation (s)", ",.1f", lambda r: r.seconds.eval),
+}
+
+
+def measures_table(section: Section) -> Table:
+    rows = []
+    for row, column, cell in section.cells():
+        values = ((cell.mean(value), style) for _, style, value in MEASURES.values())
+        figures = [
+            Text(ABSENT if value is None else format(value, style)) for value, style in values
+        ]
+        rows.append([Text(row, f"{column.title}, {cell.runs[0].device}"), *figures])
+    caption = (
+        "The share of queries put in the right coarse class, the share of mistakes that stay in "
+        "it, and the expected calibration error over 15 bins, all in percent. Evaluations that "
+        "follow another of the same model reuse its features."
+    )
+    return Table(
+        "More than accuracy", caption, ["Method", *(m[0] for m in MEASURES.values())], rows
+    )
+
+
+def tables_of(section: Section) -> list[Table]:
+    return list(
+        filter(None, (accuracy_table(section), difference_table(section), measures_table(section)))
+    )
+
+
+def notes_of(section: Section) -> list[str]:
+    return list(dict.fromkeys(note for *_, cell in section.cells() for note in cell.runs[0].notes))
+
+
+def record(row: str, column: Column, cell: Cell) -> dict[str, Any]:
+    """Everything about a cell, unrounded, for CSV and JSON."""
+    run, found = cell.runs[0], cell.versus_baseline
+    same = ("dataset", "split", "protocol", "ways", "shots", "queries", "episodes", "seed")
+    return {
+        "label": row,
+        "method": run.method,
+        **{name: getattr(run, name) for name in same},
+        "accuracy": cell.accuracy,
+        "interval": cell.interval,
+        "train_seeds": len(cell.runs),
+        "seed_sd": cell.seed_spread,
+        "best": cell.best,
+        "tied": cell.tied,
+        "difference": found and found.mean,
+        "difference_ci95": found and found.ci95,
+        "p_holm": found and found.p,
+        "published": run.published and run.published.accuracy,
+        **{name: cell.mean(value) for name, (*_, value) in MEASURES.items()},
+        "backbone": run.config["backbone"],
+        "image_size": run.image_size,
+        "pretraining": run.pretraining,
+        "budget": run.budget,
+        "steps": sum(stage.steps for stage in run.stages),
+        "transductive": run.transductive,
+        "episodes_hash": column.example.episodes_hash,
+    }
