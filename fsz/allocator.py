@@ -7,7 +7,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_allocator() -> None:
-    """Keep freed memory for the next tensor. By default glibc returns it, and faults it in again."""
+    """Keep freed memory for the next tensor: glibc would return it, then fault it in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_M_MMAP_THRESHOLD, 256 << 20)

@@ -46,7 +46,7 @@ class Subject:
         generator = torch.Generator().manual_seed(seed)
         with torch.no_grad():
             for weight in model.parameters():
-                weight += 0.02 * torch.randn(weight.shape, generator=generator)
+                weight.add_(torch.randn(weight.shape, generator=generator), alpha=0.02)
         return model
 
     def model(self) -> Model:

@@ -132,9 +132,8 @@ def _print_tables(comparison: "Comparison") -> None:
         for note in notes_of(section):
             line(note)
     if comparison.results:
-        line(
-            f"\nFor pictures: fsz report {shlex.quote(str(comparison.directory))} --output report.html"
-        )
+        folder = shlex.quote(str(comparison.directory))
+        line(f"\nFor pictures: fsz report {folder} --output report.html")
 
 
 @with_run_options("plugins")
@@ -148,6 +147,5 @@ def report(
     **options: Any,
 ) -> None:
     """Build a report from stored runs, with no training and no data."""
-    line(
-        f"Wrote {fsz.write_report(runs, output, baseline=baseline, title=title, **for_api(options))}"
-    )
+    path = fsz.write_report(runs, output, baseline=baseline, title=title, **for_api(options))
+    line(f"Wrote {path}")

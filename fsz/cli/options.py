@@ -27,7 +27,8 @@ def with_run_options(*names: str) -> Callable[[Command], Command]:
                 spec = typer.Option(
                     flag(option.name), help=about["help"], rich_help_panel=about["panel"]
                 )
-                annotation = Annotated[about["typed_as"] or option.type, spec]  # type: ignore[valid-type]
+                kind = about["typed_as"] or option.type
+                annotation = Annotated[kind, spec]  # type: ignore[valid-type]
                 parameters.append(
                     inspect.Parameter(
                         option.name,

@@ -91,5 +91,5 @@ def _subjects(
                 subjects[offer.name] = offer.name, {}
             elif asked or (offer.plugin in plugins and not family):
                 part = name if asked else offer.name
-                subjects[f"{_SLOTS[kind].removesuffix('s')} {part}"] = _HOST, {_SLOTS[kind]: part}
+                subjects[f"{kind}: {part}"] = _HOST, {_SLOTS[kind]: part}
     return subjects

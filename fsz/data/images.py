@@ -51,8 +51,12 @@ def decode(picture: Picture, how: Preprocessing) -> Decoded:
         content = xxhash.xxh3_64_intdigest(image.tobytes(), seed=image.width)
     side = min(how.size, *image.size)
     image = image.convert("L" if how.channels == 1 else "RGB")
-    pixels = np.atleast_3d(ImageOps.fit(image, (side, side), Image.Resampling.LANCZOS))
+    pixels = _array(ImageOps.fit(image, (side, side), Image.Resampling.LANCZOS))
     return Decoded(255 - pixels if how.invert else pixels, content)
+
+
+def _array(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image))
 
 
 def _opaque(image: Image.Image) -> Image.Image:
@@ -72,7 +76,7 @@ def enlarge(pixels: np.ndarray, size: int) -> np.ndarray:
     if len(pixels) == size:
         return pixels
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    return np.atleast_3d(image.resize((size, size), Image.Resampling.BICUBIC))
+    return _array(image.resize((size, size), Image.Resampling.BICUBIC))
 
 
 def decode_all(

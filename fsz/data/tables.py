@@ -53,7 +53,7 @@ def read_table(file: Path, required: Sequence[str], example: str) -> list[Row]:
     if not header:
         raise InputError(f"'{file}' has no header row. Start it with: {example}")
     columns = _columns(file, header)
-    rows = []
+    rows: list[Row] = []
     for number, cells in lines:
         place = f"{file.name}, line {number}"
         if cells == header:

@@ -51,7 +51,7 @@ class UserFiles(Source):
         pairs = zip(paths, self._rows, strict=True)
         if missing := [f"{row.path} ({row.place})" for path, row in pairs if not path.is_file()]:
             raise InputError(
-                f"These images do not exist: {listed(missing)}. Paths start from the table's folder."
+                f"These images do not exist: {listed(missing)}. Paths start at the table's folder."
             )
         return paths
 

@@ -64,7 +64,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, coarse: Sequence[str] | None = None) -> Self:
         """Take images and labels, or alone the path of class folders, a zip or a CSV."""
-        vars(self).pop("model_", None)
+        if hasattr(self, "model_"):
+            del self.model_
         return self.partial_fit(X, y, coarse)
 
     def partial_fit(self, X: Any, y: Any = None, coarse: Sequence[str] | None = None) -> Self:

@@ -44,15 +44,15 @@ class Model(nn.Module):
         self.backbone = build(recipe.backbone, Backbone)
         self.context = context = _measured(context, self.backbone, recipe.backbone.name)
         self.transforms = nn.ModuleDict({c.key: build(c, Transform) for c in recipe.transforms})
-        self.prototypes = recipe.prototypes and build(recipe.prototypes, Prototypes)
+        self.prototypes = build(recipe.prototypes, Prototypes) if recipe.prototypes else None
         self.head = build(recipe.head, Head)
         self.wrappers = nn.ModuleDict({c.key: build(c, Wrapper) for c in recipe.wrappers})
-        self.adapter = recipe.adapter and build(recipe.adapter, Adapter)
+        self.adapter = build(recipe.adapter, Adapter) if recipe.adapter else None
 
         self.needs_maps = bool(self.declaring("needs_maps"))
         self.transductive = bool(self.declaring("transductive"))
         self._refuse_misfits()
-        self.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.backbone.to(memory_format=torch.channels_last)
         self.eval()
 
     def parts(self) -> dict[str, Any]:
@@ -192,7 +192,7 @@ class Model(nn.Module):
             prefix
             for prefix, part in self.parts().items()
             if any(weight.requires_grad for weight in part.parameters())
-            or getattr(part, "fitted", 0)
+            or getattr(part, "fitted", False)
             if prefix not in given and not getattr(part, "pretraining", None)
             if not any(name.startswith(prefix + ".") for name in names)
         ]

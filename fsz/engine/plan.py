@@ -78,6 +78,11 @@ class Plan:
             self.test, self.shape = self._episodes(self.dataset.split(options.split))
 
         if self.checkpoint:
+            if bool(self.checkpoint.history.preprocessing) != bool(self.dataset.preprocessing):
+                raise InputError(
+                    "Of the checkpoint and the dataset, one is of images and the other of "
+                    "precomputed features. Use the same kind for both."
+                )
             self.checkpoint.refuse_seen(self.test, self.supervised)
             self.model = self.checkpoint.model(self.recipe, self.dataset.input_shape)
         else:

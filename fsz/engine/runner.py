@@ -115,7 +115,7 @@ def _trained(plan: Plan) -> Checkpoint:
         spent = {
             k: v for k, v in config.items() if k.split(".")[0] in ("stages", *config["stages"])
         }
-        changes = {"config": plan.recipe.settings() | spent, "label": plan.label}
+        changes: dict[str, Any] = {"config": plan.recipe.settings() | spent, "label": plan.label}
         changes |= {"context": model.context, "preprocessing": plan.dataset.preprocessing}
         history = earlier.history.model_copy(update=changes)
         return Checkpoint(history, model.state_dict(), earlier.seen_images)

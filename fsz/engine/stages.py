@@ -61,7 +61,7 @@ class Training:
         return bool(self.stages or self.model.declaring("fitted"))
 
     def data_identity(self) -> Any:
-        """Everything besides the parts, their first weights and the seed that decides the outcome."""
+        """What decides the outcome, besides the parts, their first weights and the seed."""
         dataset = self.train.dataset
         return (
             [

@@ -48,7 +48,7 @@ class Tally:
         first_way = wrong // right.shape[1] * draw.classes.shape[1]
         true = draw.classes.take(first_way + draw.labels.take(wrong))
         taken = draw.classes.take(first_way + predicted.take(wrong))
-        self.coarse_mistakes += np.count_nonzero(self.coarse[true] != self.coarse[taken])
+        self.coarse_mistakes += int(np.count_nonzero(self.coarse[true] != self.coarse[taken]))
         pairs, counts = np.unique(true * len(self.coarse) + taken, return_counts=True)
         if len(self.pairs):
             pairs, places = np.unique(np.hstack([self.pairs, pairs]), return_inverse=True)

@@ -32,7 +32,10 @@ def tensor_digest(tensors: Mapping[str, Tensor], header: str = "") -> str:
     hasher = xxhash.xxh3_128(header.encode())
     for name, tensor in sorted(tensors.items()):
         hasher.update(f"{name}{list(tensor.shape)}".encode())
-        hasher.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        if tensor.numel():
+            hasher.update(
+                tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
+            )
     return hasher.hexdigest()
 
 

@@ -54,12 +54,10 @@ def _by_row(section: Section, text: Callable[[Cell], Text], rows: list[str]) -> 
 def accuracy_table(section: Section) -> Table:
     def text(cell: Cell) -> Text:
         spread, published = cell.seed_spread, cell.runs[0].published
-        below = (
-            spread is not None and f"sd {spread:.2f} over {len(cell.runs)} seeds",
-            published and f"published {published.accuracy:.2f}",
-        )
+        below = [] if spread is None else [f"sd {spread:.2f} over {len(cell.runs)} seeds"]
+        below += [f"published {published.accuracy:.2f}"] if published else []
         figure = f"{cell.accuracy:.2f} ± {cell.interval:.2f}{TIE * cell.tied}"
-        return Text(figure, "; ".join(filter(None, below)), cell.best)
+        return Text(figure, "; ".join(below), cell.best)
 
     rows = _by_row(section, text, section.rows)
     for name, row in zip(section.rows, rows, strict=True):

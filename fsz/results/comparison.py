@@ -142,8 +142,8 @@ def _section(results: list[Result], baseline: str | None, outline: Outline) -> S
 
 
 def _row_names(results: list[Result]) -> dict[str, str]:
-    """By run key. Runs under one label share a row only if the training seed is all that differs."""
-    names = {}
+    """By run key. Runs of one label share a row only if nothing but their seed differs."""
+    names: dict[str, str] = {}
     for label, runs in _grouped(results, lambda r: r.label).items():
         variants = _grouped(runs, lambda r: (r.budget, r.image_size))
         for (budget, size), own in variants.items():

@@ -22,15 +22,15 @@ class MemoryMap(fsz.Figure):
         images = len(exhibits["image_features"])
         features = np.vstack([exhibits["image_features"], exhibits["slot_features"]]).astype("f")
         perplexity = min(30, (len(features) - 1) / 3)
-        points = TSNE(perplexity=perplexity, max_iter=500, random_state=0).fit_transform(features)
+        x, y = TSNE(perplexity=perplexity, max_iter=500, random_state=0).fit_transform(features).T
         classes = np.hstack([exhibits["image_classes"], exhibits["slot_classes"]])
         colours = colormaps["turbo"](classes * 0.618 % 1)
         axes = canvas.subplots()
         axes.scatter(
-            *points[:images].T, s=40, c=colours[:images], alpha=0.25, lw=0, rasterized=True
+            x[:images], y[:images], s=40, c=colours[:images], alpha=0.25, lw=0, rasterized=True
         )
         axes.scatter(
-            *points[images:].T, s=10, c=colours[images:], marker="x", lw=0.7, rasterized=True
+            x[images:], y[images:], s=10, c=colours[images:], marker="x", lw=0.7, rasterized=True
         )
         axes.set_axis_off()
         canvas.set_figheight(4.2)

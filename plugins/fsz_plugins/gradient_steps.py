@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
@@ -38,7 +38,7 @@ class GradientSteps(fsz.Adapter):
     """θ' = θ - α ∇ loss(support), repeated: Eq. 1 and Algorithm 2 of Finn et al. 2017.
 
     BatchNorm uses the `support` set's statistics, the `running` ones of an earlier stage, or each
-    `batch`'s own, which is the paper's transductive form.
+    `batch`'s own, which is the paper's transductive form. `clip` bounds the gradient's norm.
     """
 
     def __init__(
@@ -46,13 +46,14 @@ class GradientSteps(fsz.Adapter):
         steps: NonNegativeInt = 5,
         test_steps: NonNegativeInt | None = None,
         lr: PositiveFloat = 0.01,
+        clip: NonNegativeFloat = 0.0,
         order: Literal[1, 2] = 2,
         statistics: Literal["support", "running", "batch"] = "support",
         backbone: bool = True,
     ) -> None:
         super().__init__()
         self.steps, self.test_steps = steps, steps if test_steps is None else test_steps
-        self.lr, self.order, self.statistics = lr, order, statistics
+        self.lr, self.clip, self.order, self.statistics = lr, clip, order, statistics
         self.adapts_backbone = backbone
         self.transductive = backbone and statistics == "batch"
 
@@ -134,9 +135,16 @@ class GradientSteps(fsz.Adapter):
 
         for _ in range(steps if weights else 0):
             with torch.no_grad() if self.order == 1 else nullcontext():
-                gradients = grad(support_loss)(weights)
+                gradients = self._clipped(grad(support_loss)(weights))
             weights = {name: w.sub(gradients[name], alpha=self.lr) for name, w in weights.items()}
         return weights
+
+    def _clipped(self, gradients: Weights) -> Weights:
+        if not self.clip:
+            return gradients
+        length = fsz.root(torch.stack([g.square().sum() for g in gradients.values()]).sum())
+        shrink = self.clip / length.clamp_min(self.clip)
+        return {name: gradient * shrink for name, gradient in gradients.items()}
 
     def _adapted(
         self,

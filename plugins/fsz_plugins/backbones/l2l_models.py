@@ -24,7 +24,8 @@ class L2lModel(fsz.Backbone):
         self.channels = 3 if variant == "WRN28" else channels
         # The layers up to each model's own pooling, which fits one image size only.
         if variant == "ResNet12":
-            net = models.ResNet12Backbone(channels=channels)
+            block = max(1, min(5, context.image_shape[-1] // 16))  # DropBlock must fit the last map
+            net = models.ResNet12Backbone(channels=channels, dropblock_size=block)
             layers = [net.layer1, net.layer2, net.layer3, net.layer4]
         elif variant == "WRN28":
             net = models.WRN28Backbone()

@@ -42,7 +42,7 @@ class TimmModel(fsz.Backbone):
     ) -> None:
         super().__init__()
         config = _config(variant)
-        sized = {"img_size": context.image_shape[-1]} if config.fixed_input_size else {}
+        sized: Any = {"img_size": context.image_shape[-1]} if config.fixed_input_size else {}
         download = pretrained and not context.restoring
         try:
             self.net: Any = timm.create_model(variant, download, num_classes=0, **sized)

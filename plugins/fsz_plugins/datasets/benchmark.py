@@ -94,7 +94,8 @@ class Benchmark(fsz.Source):
 
     def samples(self) -> Iterable[fsz.Sample]:
         found = self._find(self.local)
-        if not found and self.archives:
+        # The classes come first, since their error names every file that is needed.
+        if self.classes and not found and self.archives:
             found = self._find(fsz.fetch(self.archives))
         if isinstance(found, list):
             self._require_complete(Counter(each.label for each in found))

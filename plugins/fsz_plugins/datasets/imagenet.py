@@ -57,7 +57,7 @@ class MiniImageNet(_ImageNet):
         return {label: Place(None, split) for split, label, _ in self._rows()}
 
     def choose(self, found: list[Found]) -> list[Found]:
-        """`n0153282900000005.jpg` is the fifth image of n01532829, in the order of their numbers."""
+        """`n0153282900000005.jpg` is the fifth image of n01532829, by their numbers."""
         named, originals = {each.path[-1].lower(): each for each in found}, _originals(found)
         chosen = []
         for _, label, name in self._rows():
@@ -132,7 +132,7 @@ def _pairs(text: str) -> list[tuple[str, str]]:
 
 
 class McfsImageNet(_ImageNet):
-    """The hierarchy of Liu et al. 2020. They published no split or image list, so these are ours."""
+    """The hierarchy of Liu et al. 2020. The split and the images, unpublished, are ours."""
 
     title = "mcfsImageNet, which is drawn from the full ImageNet and not ImageNet-1k"
     image_size = 112

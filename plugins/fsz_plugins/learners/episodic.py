@@ -1,9 +1,10 @@
 """Training on sampled episodes: ProtoNet's Algorithm 1 and MahiNet's Algorithm 2."""
 
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 import fsz
@@ -11,7 +12,7 @@ import fsz
 
 @dataclass(kw_only=True)
 class OnEpisodes(fsz.Learner):
-    ways: PositiveInt = 5
+    ways: Annotated[int, Field(ge=2)] = 5
     shots: PositiveInt = 5
     queries: PositiveInt = 5
     episodes: PositiveInt = 1

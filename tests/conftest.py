@@ -1,0 +1,127 @@
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+
+import fsz
+import fsz.cli
+
+settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).parent.parent
+SMALL = {"backbone.width": 8}
+
+
+def pytest_collection_modifyitems(items):
+    if not (torch.cuda.is_available() or torch.mps.is_available()):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("FSZ_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("FSZ_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("set FSZ_TEST_DATA to a folder with the real images and split files")
+    return folder
+
+
+def draw_images(root, classes, images=8, side=28, noise=35, seed=0):
+    """Noisy copies of one blocky pattern for each class folder."""
+    random = np.random.default_rng(seed)
+    for name in classes:
+        pattern = np.kron(random.uniform(70, 185, (4, 4, 3)), np.ones((side // 4, side // 4, 1)))
+        (root / name).mkdir(parents=True)
+        for number in range(images):
+            tint = random.normal(0, noise / 5, 3)
+            pixels = (pattern + tint + random.normal(0, noise, pattern.shape)).clip(0, 255)
+            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{number}.png")
+    return root
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """30 classes in 5 coarse ones: 19 for training, 5 for validation and 6 for testing."""
+    names = [f"group{i % 5}/kind{i}" for i in range(30)]
+    return draw_images(tmp_path_factory.mktemp("data") / "photos", names)
+
+
+@pytest.fixture
+def run(photos):
+    """`fsz.run` with a narrow network, on the CPU, for a few steps."""
+
+    def call(method="protonet", set=None, **options):
+        defaults = {"dataset": photos, "device": "cpu", "shots": 2}
+        if options.get("protocol") != "supervised":
+            defaults |= {"episodes": 20, "ways": 3}
+        if "checkpoint" in options:
+            return fsz.run(set=set, **defaults | options)
+        narrow = {} if "backbone" in options else SMALL
+        return fsz.run(method, set=narrow | (set or {}), **{"steps": 3} | defaults | options)
+
+    return call
+
+
+def features(classes=12, images=10, dim=6, spread=1.0, seed=0, **extra):
+    random = np.random.default_rng(seed)
+    labels = np.repeat(np.arange(classes), images)
+    vectors = random.normal(size=(classes, dim))[labels]
+    vectors += spread * random.normal(size=vectors.shape)
+    return fsz.Features(vectors, [f"c{label:03}" for label in labels], **extra)
+
+
+def plan_of(**options):
+    from fsz.engine.plan import Plan
+    from fsz.registry import Registry
+    from fsz.request import RunOptions
+
+    parsed = RunOptions.parse({"method": "protonet", "device": "cpu"} | options)
+    return Plan(parsed, Registry(parsed.plugins or ()), [])
+
+
+def weights_of(result):
+    from fsz.engine.checkpoint import Checkpoint
+
+    return Checkpoint.load(result.directory).weights
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fsz", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            fsz.cli.main()
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return call

@@ -1,0 +1,152 @@
+"""The inner loop, against learn2learn and against itself."""
+
+import copy
+import os
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import fsz
+from conftest import SMALL
+from fsz import testing
+from fsz_plugins.gradient_steps import GradientSteps
+from fsz_plugins.learners.meta import Maml, Reptile
+
+
+@pytest.fixture
+def l2l():
+    if os.environ.get("CI"):
+        import learn2learn
+
+        return learn2learn
+    return pytest.importorskip("learn2learn")
+
+
+def subject_of(method="maml", **adapter):
+    return testing.Subject(method, budget="paper", set=SMALL | {"adapter": {"steps": 3} | adapter})
+
+
+def plain_network(model):
+    """The same weights as ordinary layers, with the head at zero."""
+    blocks = copy.deepcopy(model.backbone.blocks)
+    layers = [layer for b in blocks for layer in (b.conv, b.norm, b.activation, b.pool)]
+    head = nn.Linear(model.context.dim, 4).double()
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    return nn.Sequential(*layers, nn.Flatten(), head).train()
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_adapted_weights_and_meta_gradient_match_learn2learn(l2l, order):
+    subject = subject_of(order=order, statistics="batch")
+    model, episode, labels = subject.model().train(), subject.episodes()[:1], subject.labels()[:1]
+    maml = l2l.algorithms.MAML(plain_network(model), lr=0.1, first_order=order == 1)
+    learner = maml.clone()
+    for _ in range(3):
+        learner.adapt(
+            F.cross_entropy(learner(episode.support[0].flatten(0, 1)), episode.support_labels()[0])
+        )
+    expected = F.cross_entropy(learner(episode.query[0]), labels[0])
+    expected.backward()
+
+    adapted = [weight[0] for weight in model.adapter.adapted_weights(model, episode).values()]
+    assert_close(adapted, list(learner.parameters())[:-2])
+    assert not torch.allclose(adapted[0], next(model.parameters()))
+    loss = model.loss(episode, labels)
+    loss.backward()
+    assert_close(loss, expected)
+    assert_close([w.grad for w in model.parameters()], [w.grad for w in maml.parameters()][:-2])
+
+
+def test_reptile_steps_towards_weights_trained_by_plain_sgd():
+    subject = subject_of("reptile")
+    model, episodes = subject.model(), subject.episodes()
+    moved = []
+    for support, labels in zip(episodes.support, episodes.support_labels(), strict=True):
+        network = plain_network(model)
+        optimizer = torch.optim.SGD(network.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            F.cross_entropy(network(support.flatten(0, 1)), labels).backward()
+            optimizer.step()
+        moved.append(list(network.parameters())[:-2])
+    Reptile().backward(
+        model, SimpleNamespace(episodes=lambda *_: (episodes, None), device="cpu"), 0
+    )
+    for weight, first, second in zip(model.parameters(), *moved, strict=True):
+        assert_close(weight.grad, weight - (first + second) / 2)
+
+
+@pytest.mark.parametrize("statistics", ["support", "running", "batch"])
+@pytest.mark.parametrize("method", ["maml+hierarchy", "fomaml"])
+def test_episodes_adapt_together_as_they_do_one_by_one(monkeypatch, method, statistics):
+    subject = subject_of(method, statistics=statistics)
+    episodes, outcomes = subject.episodes(), []
+    episodes.mask[0, 1, 2] = False
+    data = SimpleNamespace(episodes=lambda *_: (episodes, subject.labels()))
+    for together in (False, True):
+        monkeypatch.setattr(GradientSteps, "together", lambda *_, answer=together: answer)
+        model = subject.model()
+        loss = Maml().backward(model, data, 0)
+        outcomes.append([loss, subject.scores(episodes), *(w.grad for w in model.parameters())])
+    assert_close(*outcomes)
+
+
+def test_second_order_gradients_agree_with_finite_differences():
+    subject = testing.Subject("maml+hierarchy", set=SMALL | {"adapter": {"statistics": "support"}})
+    model, episodes = subject.model(), subject.episodes()[:1]
+    model.loss(episodes, subject.labels()[:1]).backward()
+    directions = [torch.randn_like(weight) for weight in model.parameters()]
+    losses = []
+    for sign in (1, -1):
+        shifted = subject.model()
+        with torch.no_grad():
+            for weight, direction in zip(shifted.parameters(), directions, strict=True):
+                weight += sign * 1e-9 * direction
+            losses.append(shifted.loss(episodes, subject.labels()[:1]))
+    slope = sum((w.grad * d).sum() for w, d in zip(model.parameters(), directions, strict=True))
+    assert_close(slope, (losses[0] - losses[1]) / 2e-9, rtol=1e-4, atol=1e-4)
+
+
+def test_only_batch_statistics_are_transductive(run):
+    subject = subject_of(statistics="batch")
+    episodes = subject.episodes()
+    alone = subject.scores(replace(episodes, query=episodes.query[:, :2]))
+    assert not torch.allclose(alone, subject.scores(episodes)[:, :2])
+    assert testing.failures("maml", budget="paper", set=SMALL) == {}
+    assert run("finetune", {"adapter.statistics": "batch"}, episodes=2).transductive
+    assert not run("finetune", episodes=2).transductive
+
+
+def test_the_coarse_mlp_is_among_the_adapted_weights():
+    subject = subject_of("maml+hierarchy")
+    model, name = subject.model(), "wrappers.hierarchy.mlp.weight"
+    adapted = model.adapter.adapted_weights(model, subject.episodes())
+    assert not torch.allclose(adapted[name][0], model.get_parameter(name))
+
+
+@pytest.mark.parametrize("backbone", ["resnet12", "resnet18"])
+def test_resnets_adapt(run, backbone):
+    narrow = {"backbone.widths": [4, 4, 8, 8]} if backbone == "resnet12" else {}
+    settings = narrow | {"adapter.steps": 2, "train.validations": 0, "train.episodes": 1}
+    shape = {"ways": 2, "shots": 1, "queries": 1, "episodes": 1}
+    options = {"backbone": backbone, "budget": "paper", "steps": 1}
+    assert run("fomaml", settings, **shape, **options).stages[0].losses[0][1] > 0
+
+
+@pytest.mark.parametrize("name", ["CNN4", "OmniglotCNN", "ResNet12"])
+def test_learn2learn_models_serve_as_backbones(l2l, run, name):
+    small = {"train": {"ways": 2, "shots": 1, "validations": 0}}
+    assert run(set=small, backbone=f"l2l/{name}", steps=1).parameters > 100_000
+
+
+def test_without_learn2learn_its_backbones_say_how_to_get_it(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "learn2learn.vision", None)
+    with pytest.raises(fsz.InputError, match=r"python -m fsz_plugins\.install_learn2learn"):
+        run(backbone="l2l/CNN4")
