@@ -156,7 +156,10 @@ class Head(Part):
         return cross_entropy(logits, labels)
 
     def episode_weights(self, task: Task) -> dict[str, Tensor]:
-        """Weights `[E, ...]` made for each episode, which an adapter may then train."""
+        """Weights `[E, ...]` made for each episode, which an adapter may then train.
+
+        A head that has some keeps the rest of its task as it was before any adaptation.
+        """
         return {}
 
 

@@ -64,6 +64,18 @@ def test_adapted_weights_and_meta_gradient_match_learn2learn(l2l, order):
     assert_close([w.grad for w in model.parameters()], [w.grad for w in maml.parameters()][:-2])
 
 
+@pytest.mark.parametrize("statistics", ["support", "running"])
+def test_conv4s_shortcuts_equal_the_general_handling_of_batchnorm(statistics):
+    subject = subject_of(statistics=statistics)
+    episodes, fast, general = subject.episodes(), subject.model(), subject.model()
+    episodes.mask[0, 1, 2] = False
+    for model in (fast, general):
+        for block in model.backbone.blocks:
+            block.norm.weight.data[0] *= -1
+    general.backbone.blocks = plain_network(general)[:-2].eval()
+    assert_close(subject.scores(episodes, fast), subject.scores(episodes, general))
+
+
 def test_reptile_steps_towards_weights_trained_by_plain_sgd():
     subject = subject_of("reptile")
     model, episodes = subject.model(), subject.episodes()

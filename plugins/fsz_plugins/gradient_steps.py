@@ -8,13 +8,12 @@ from typing import Any, Literal
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
+from torch.func import functional_call, grad, vjp, vmap
 
 import fsz
-from fsz_plugins.batch_statistics import Measuring, Replaying, Statistics
+from fsz_plugins.batch_statistics import Moments, using
 
 Weights = dict[str, Tensor]
-_EPISODE = "episode:"
 _QUERY_BYTES_PER_PIXEL = 512
 
 
@@ -30,8 +29,8 @@ class _Bound(nn.Module):
 
 
 def _with(model: fsz.Model, weights: Weights, function: Callable[[], Any]) -> Any:
-    own = {f"model.{n}": w for n, w in weights.items() if not n.startswith(_EPISODE)}
-    return functional_call(_Bound(model), own, (function,))
+    named = {f"model.{name}": weight for name, weight in weights.items()}
+    return functional_call(_Bound(model), named, (function,))
 
 
 class GradientSteps(fsz.Adapter):
@@ -76,8 +75,7 @@ class GradientSteps(fsz.Adapter):
         """The model's weights after adapting to each episode, `[E, ...]`."""
 
         def weights(episode: fsz.Episodes, _: Tensor) -> Weights:
-            adapted = self._adapt(model, episode, self.steps)
-            return {name: w for name, w in adapted.items() if not name.startswith(_EPISODE)}
+            return self._adapt(model, episode, self.steps)[0]
 
         return self.each(model, episodes, episodes.coarse, weights)
 
@@ -115,36 +113,50 @@ class GradientSteps(fsz.Adapter):
             return {name: torch.stack([each[name] for each in results]) for name in results[0]}
         return torch.stack(results)
 
-    def _adapt(self, model: fsz.Model, episode: fsz.Episodes, steps: int) -> Weights:
-        labels = episode.support_labels()
-        weights: Weights = {
-            name: weight
-            for name, weight in model.named_parameters()
-            if weight.requires_grad and not (episode.embedded and name.startswith("backbone."))
-        }
-        started = model.prepare(self._support(model, episode)[0]).weights
-        weights |= {_EPISODE + name: weight for name, weight in started.items()}
+    def _adapt(
+        self, model: fsz.Model, episode: fsz.Episodes, steps: int
+    ) -> tuple[Weights, fsz.Task | None]:
+        """The model's adapted weights, and the task if the head keeps weights of its own in it."""
+        labels, weights = episode.support_labels(), dict(model.named_parameters())
+        weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        lower = {n: w for n, w in weights.items() if n.startswith("backbone.")}
+        upper = {n: w for n, w in weights.items() if n not in lower}
+        lower = {} if episode.embedded else lower
+        task = None
+        exactness = torch.no_grad if self.order == 1 else nullcontext
 
-        def support_loss(weights: Weights) -> Tensor:
-            def loss() -> Tensor:
-                embedded = self._support(model, episode)[0]
-                task = _task(model, embedded, weights)
-                return model.criterion(embedded.support.flatten(1, 2), task, labels)
+        def embed(lower: Weights) -> Tensor:
+            return _with(model, lower, lambda: self._support(model, episode)[0].support)
 
-            return _with(model, weights, loss)
+        def loss(support: Tensor, upper: Weights, own: Weights) -> Tensor:
+            def criterion() -> Tensor:
+                seen = replace(task, weights=own) if task else _prepared(model, episode, support)
+                return model.criterion(support.flatten(1, 2), seen, labels)
 
-        for _ in range(steps if weights else 0):
-            with torch.no_grad() if self.order == 1 else nullcontext():
-                gradients = self._clipped(grad(support_loss)(weights))
-            weights = {name: w.sub(gradients[name], alpha=self.lr) for name, w in weights.items()}
-        return weights
+            return _with(model, upper, criterion)
 
-    def _clipped(self, gradients: Weights) -> Weights:
-        if not self.clip:
-            return gradients
-        length = fsz.root(torch.stack([g.square().sum() for g in gradients.values()]).sum())
-        shrink = self.clip / length.clamp_min(self.clip)
-        return {name: gradient * shrink for name, gradient in gradients.items()}
+        # The gradient is taken in two halves, so that one pass both starts the head and trains it.
+        for step in range(steps):
+            support, pull_back = vjp(embed, lower) if lower else (episode.support, None)
+            if step == 0 and (first := _prepared(model, episode, support)).weights:
+                task = first
+            own = task.weights if task else {}
+            with exactness():
+                at_support, *rest = grad(loss, (0, 1, 2))(support, upper, own)
+                gradients = [pull_back(at_support)[0] if pull_back else {}, *rest]
+                rate = self._rate([each for group in gradients for each in group.values()])
+            lower, upper, own = (
+                {name: weight - rate * slopes[name] for name, weight in group.items()}
+                for group, slopes in zip((lower, upper, own), gradients, strict=True)
+            )
+            task = task and replace(task, weights=own)
+        return lower | upper, task
+
+    def _rate(self, gradients: list[Tensor]) -> Tensor | float:
+        if not (self.clip and gradients):
+            return self.lr
+        length = fsz.root(torch.stack([each.square().sum() for each in gradients]).sum())
+        return self.lr * self.clip / length.clamp_min(self.clip)
 
     def _adapted(
         self,
@@ -154,37 +166,44 @@ class GradientSteps(fsz.Adapter):
         then: Callable[[Tensor, fsz.Task], Tensor],
     ) -> Tensor:
         """`then(query features, task)` under the adapted weights."""
-        weights = self._adapt(model, episode, steps)
+        weights, task = self._adapt(model, episode, steps)
 
         def finish() -> Tensor:
+            if task and self.statistics != "support":
+                return then(self._queries(model, episode, []), task)
             embedded, statistics = self._support(model, episode)
-            return then(self._queries(model, episode, statistics), _task(model, embedded, weights))
+            query = self._queries(model, episode, statistics)
+            return then(query, task or model.prepare(embedded))
 
         return _with(model, weights, finish)
 
-    def _support(self, model: fsz.Model, episode: fsz.Episodes) -> tuple[fsz.Episodes, Statistics]:
+    def _support(
+        self, model: fsz.Model, episode: fsz.Episodes
+    ) -> tuple[fsz.Episodes, list[Moments]]:
         if episode.embedded:
             return episode, []
-        mode = Measuring(episode.mask.flatten())
-        with nullcontext() if self.statistics == "running" else mode:
+        recorded: list[Moments] = []
+        running = self.statistics == "running"
+        with nullcontext() if running else using(episode.mask.flatten(), recorded):
             features = model.embed(episode.support.flatten(0, 2))
-        return replace(episode, support=features.unflatten(0, episode.mask.shape)), mode.statistics
+        return replace(episode, support=features.unflatten(0, episode.mask.shape)), recorded
 
-    def _queries(self, model: fsz.Model, episode: fsz.Episodes, statistics: Statistics) -> Tensor:
+    def _queries(
+        self, model: fsz.Model, episode: fsz.Episodes, statistics: list[Moments]
+    ) -> Tensor:
         if episode.embedded:
             return episode.query
         images = episode.query[0]
         if self.statistics == "batch":
-            with Measuring(images.new_ones(len(images))):
+            with using(images.new_ones(len(images)), []):
                 return model.embed(images)[None]
         room = fsz.working_bytes(images.device) // _QUERY_BYTES_PER_PIXEL
         features = []
         for chunk in images.split(max(16, room // images[0, 0].numel())):
-            with nullcontext() if self.statistics == "running" else Replaying(statistics):
+            with nullcontext() if self.statistics == "running" else using(None, statistics):
                 features.append(model.embed(chunk))
         return torch.cat(features)[None]
 
 
-def _task(model: fsz.Model, embedded: fsz.Episodes, weights: Weights) -> fsz.Task:
-    own = {n.removeprefix(_EPISODE): w for n, w in weights.items() if n.startswith(_EPISODE)}
-    return replace(model.prepare(embedded), weights=own)
+def _prepared(model: fsz.Model, episode: fsz.Episodes, support: Tensor) -> fsz.Task:
+    return model.prepare(replace(episode, support=support))

@@ -1,6 +1,7 @@
 """The four-block network of Vinyals et al. 2016."""
 
-from typing import Annotated
+import math
+from typing import Annotated, Any, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fsz
+from fsz_plugins import batch_statistics
+from fsz_plugins.batch_statistics import Moments, affine, moments, per_channel
 
 Blocks = Annotated[int, Field(ge=0, le=4)]
 
@@ -46,32 +49,61 @@ class Block(nn.Module):
         self.padding = padding
 
     def forward(self, x: Tensor) -> Tensor:
-        # Pooling commutes with the activation and with a bias, which then see a quarter of the map.
-        if self.training and x.is_cpu and self.conv.in_channels <= 3:
-            kernel, bias = self._folded(x)
-            x = self.pool(F.conv2d(x, kernel, padding=self.padding))
-            return self.activation(x + bias.to(x.dtype)[:, None, None])
-        return self.activation(self.pool(self.norm(self.conv(x))))
+        """Convolution, BatchNorm, activation, pooling; but only the pooled map is touched twice.
+
+        Pooling commutes with the activation, with a shift and with a positive scale. So wherever
+        the moments are known beforehand, BatchNorm folds into the kernel and a late shift.
+        """
+        episode, norm = batch_statistics.current.get(), self.norm
+        thin = self.conv.in_channels <= 3
+        if episode and episode.real is not None and not thin:
+            sign = torch.ones_like(norm.weight).copysign(norm.weight.detach())
+            maps = self._convolve(x, sign)
+            mean, variance = moments(maps, episode.real)
+            scale, shift = self._affine(episode.of_next_layer(lambda _: (mean * sign, variance)))
+            return self.activation(
+                self.pool(maps) * per_channel(scale * sign, x) + per_channel(shift, x)
+            )
+        if episode:
+            found = episode.of_next_layer(lambda real: self._patch_moments(x, real))
+        elif not self.training:
+            found = cast(Moments, (norm.running_mean, norm.running_var))
+        elif thin and x.is_cpu:
+            found = self._tracked(x)
+        else:
+            return self.activation(self.pool(norm(self.conv(x))))
+        scale, shift = self._affine(found)
+        pooled = self.pool(self._convolve(x, scale))
+        return self.activation(pooled + per_channel(shift.to(pooled.dtype), x))
+
+    def _affine(self, found: Moments) -> tuple[Tensor, Tensor]:
+        return affine(found, self.norm.weight, self.norm.bias, self.norm.eps)
+
+    def _convolve(self, x: Tensor, scale: Tensor) -> Tensor:
+        # Laid out channels-last by hand: with one input channel, torch cannot tell the layout.
+        kernel = (self.conv.weight * scale.view(-1, 1, 1, 1)).permute(0, 2, 3, 1)
+        kernel = kernel.reshape(-1).view(kernel.shape).permute(0, 3, 1, 2)
+        return F.conv2d(x, kernel, padding=self.padding)
 
     @torch.autocast("cpu", enabled=False)
-    def _folded(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The kernel and bias that equal the convolution followed by a training BatchNorm.
-
-        The outputs' batch statistics follow from the mean and covariance of the input patches,
-        which are tiny, so the largest map is never normalised.
-        """
+    def _patch_moments(self, images: Tensor, real: Tensor) -> Moments:
+        """The outputs' moments, from the mean and covariance of the input patches: tiny."""
         padded = F.pad(images, (self.padding,) * 4).contiguous()
-        patches = padded.unfold(2, 3, 1).unfold(3, 3, 1).permute(1, 4, 5, 0, 2, 3).flatten(0, 2)
-        patches = patches.flatten(1)
-        centre, count = patches.mean(1), patches.shape[1]
-        patches = patches - centre[:, None]
-        weight, norm = self.conv.weight.flatten(1), self.norm
-        mean = weight @ centre
-        variance = (weight @ (patches @ patches.T / count) * weight).sum(1).clamp_min(0)
-        assert norm.running_mean is not None and norm.running_var is not None and norm.momentum
+        patches = padded.unfold(2, 3, 1).unfold(3, 3, 1).permute(1, 4, 5, 0, 2, 3)
+        patches, real = patches.flatten(0, 2).flatten(2), real.to(images.dtype)
+        count = real.sum() * patches.shape[2]
+        centre = patches.sum(2) @ real / count
+        centred = ((patches - centre.view(-1, 1, 1)) * real.unsqueeze(1)).flatten(1)
+        weight = self.conv.weight.flatten(1)
+        variance = (weight @ (centred @ centred.T / count) * weight).sum(1)
+        return weight @ centre, variance.clamp_min(0)
+
+    def _tracked(self, images: Tensor) -> Moments:
+        """The batch's moments, which also update the running ones as BatchNorm would."""
+        mean, variance = self._patch_moments(images, images.new_ones(len(images)))
+        count = len(images) * math.prod(side + 2 * self.padding - 2 for side in images.shape[2:])
+        norm: Any = self.norm
         with torch.no_grad():
             norm.running_mean.lerp_(mean, norm.momentum)
             norm.running_var.lerp_(variance * count / max(1, count - 1), norm.momentum)
-        scale = norm.weight * (variance + norm.eps).rsqrt()
-        kernel = self.conv.weight * scale[:, None, None, None]
-        return kernel.to(memory_format=torch.channels_last), norm.bias - mean * scale
+        return mean, variance
