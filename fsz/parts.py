@@ -187,6 +187,9 @@ class Adapter(Part):
     adapts_backbone: bool = True
     """If false, each image is embedded once and the adapter gets features."""
 
+    def attach(self, model: "Model") -> None:
+        """Runs once all parts are built, for weights that take their shapes from the model's."""
+
     def forward(self, model: "Model", episodes: Episodes) -> Tensor:
         """Logits `[E, Q, W]` after adapting to each episode's support set."""
         raise NotImplementedError

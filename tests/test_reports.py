@@ -75,7 +75,8 @@ def test_a_failing_cell_loses_no_other():
 
 def test_a_grid_file_on_the_command_line(cli, photos):
     Path("grid.toml").write_text(
-        'shapes = [[3, 1], [9, 1]]\nbudget = "paper"\nbaseline = "[red]"\nset = { backbone.width = 8 }\n'
+        'shapes = [[3, 1], [9, 1]]\nbudget = "paper"\nbaseline = "[red]"\n'
+        "set = { backbone.width = 8 }\n"
         'methods = ["mahinet", { method = "protonet", label = "[red]", set = { head.scale = 2 } }]'
     )
     command = ("compare", "grid.toml", "--dataset", photos, "--steps", 1, "--budget", "quick")
@@ -112,14 +113,15 @@ def test_a_bad_grid_is_refused_before_training(cli, monkeypatch, arguments, mess
 def test_the_papers_grids_take_any_suitable_dataset(file, photos, monkeypatch):
     planned = []
 
-    def only_plan(job, *_):
-        if job.label not in planned:
+    def only_plan(comparison, runner):
+        for label, job in {job.label: job for job in comparison.jobs}.items():
             shape = {"ways": 2, "shots": 1} if job.options.ways else {}
             assert plan_of(**vars(job.options) | shape | {"device": "cpu"}).learns
-            planned.append(job.label)
-            job.impossible = job.label
+            planned.append(label)
+            job.impossible = label
+            yield job
 
-    monkeypatch.setattr(grid, "_run", only_plan)
+    monkeypatch.setattr(grid, "_in_turn", only_plan)
     assert fsz.compare(file, dataset=photos, image_size=32).outline.order == planned
 
 

@@ -233,6 +233,7 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(flat, text):
         (TABLE.partition("\n")[2], "no header"),
         (TABLE.replace("007", "7"), "line 2: the dataset has no class '7'"),
         (TABLE.replace("coarse", "corase"), "corase"),
+        (TABLE.replace("NA,x", "NA,x\0"), "line 3.*control character"),
         (TABLE.replace("test", "tset"), "line 5"),
         (TABLE.replace("NA,x", "NA,"), "line 3 has no coarse"),
         (TABLE.replace("NA,x", "NA,X"), "letter case"),

@@ -1,6 +1,7 @@
 """The command line: a thin layer over the Python API, which it imports only when needed."""
 
 import sys
+from itertools import pairwise
 
 import typer
 
@@ -26,9 +27,17 @@ app.add_typer(data.app, name="data")
 app.add_typer(plugin.app, name="plugin")
 
 
+def _with_ray_address(arguments: list[str]) -> list[str]:
+    """Typer has no options whose value may be left out."""
+    return [
+        "--ray=local" if word == "--ray" and (after[:1] == "-" or after.endswith(".toml")) else word
+        for word, after in pairwise([*arguments, "-"])
+    ]
+
+
 def main() -> None:
     try:
-        app(prog_name="fsz")
+        app(_with_ray_address(sys.argv[1:]), prog_name="fsz")
     except (FszError, OSError) as error:
         errors.print("Error:", style="bold red", end=" ")
         errors.print(plain(error), soft_wrap=True)

@@ -37,6 +37,11 @@ def compare(
     ways: Annotated[str | None, _listed_in("Episodes", "Such as 5,20,50.")] = None,
     shots: Annotated[str | None, _listed_in("Episodes", "Such as 1,5.")] = None,
     train_seeds: Annotated[int, _listed_in("Training", "Trainings of each method.")] = 1,
+    ray: Annotated[
+        str | None,
+        _listed_in("Training", "Run cells on this Ray cluster, or alone on a local one."),
+    ] = None,
+    gpu_share: Annotated[float, _listed_in("Training", "Of a GPU, for each Ray task.")] = 1.0,
     baseline: Baseline = None,
     title: Title = None,
     as_json: AsJson = False,
@@ -62,7 +67,9 @@ def compare(
             live.update(Group(_so_far(so_far), bars))
 
     with stdout_kept_clean(), live, progress.reporting_to(bars):
-        comparison = fsz.compare(grid or names, watch=watch, **for_api(typed))
+        comparison = fsz.compare(
+            grid or names, watch=watch, ray=ray, gpu_share=gpu_share, **for_api(typed)
+        )
     if as_json:
         print_json([_as_json(job) for job in comparison.jobs])
     else:

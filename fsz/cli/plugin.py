@@ -80,7 +80,7 @@ def _subjects(
     registry: Registry, name: str | None, plugins: set[str]
 ) -> dict[str, tuple[str, dict[str, Any]]]:
     """By title, each method to check and its overrides."""
-    if name and name.partition("+")[0] in registry.names("methods"):
+    if name and any(name == m or name.startswith(m + "+") for m in registry.names("methods")):
         return {name: (name, {})}
     subjects: dict[str, tuple[str, dict[str, Any]]] = {}
     for kind in ("methods", *_SLOTS):

@@ -1,5 +1,6 @@
 """`fsz run`."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import fsz
@@ -16,6 +17,8 @@ def run(as_json: AsJson = False, **options: Any) -> None:
     fsz.tune_allocator()
     with stdout_kept_clean():
         result = fsz.run(progress=True, **for_api(options))
+    if os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ:
+        return  # under torchrun, the first process speaks for all
     if as_json:
         print_json(result.model_dump(mode="json"))
     else:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -51,7 +52,9 @@ def read_table(file: Path, required: Sequence[str], example: str) -> list[Row]:
         raise InputError(f"'{file}' is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     header, lines = max(readings, key=lambda reading: len(reading[0]))
     if not header:
-        raise InputError(f"'{file}' has no header row. Start it with: {example}")
+        raise InputError(
+            f"'{file}' has no header row that names {' and '.join(required)}. Use: {example}"
+        )
     columns = _columns(file, header)
     rows: list[Row] = []
     for number, cells in lines:
@@ -60,8 +63,12 @@ def read_table(file: Path, required: Sequence[str], example: str) -> list[Row]:
             continue
         if any(cells[len(header) :]):
             raise InputError(f"{place} has more cells than the header. Quote its separators.")
-        if any("\n" in cell for cell, name in zip(cells, columns, strict=False) if name):
-            raise InputError(f"{place}: a cell spans lines. Check its quotation marks.")
+        for cell in (cell for cell, name in zip(cells, columns, strict=False) if name):
+            if any(unicodedata.category(character) == "Cc" for character in cell):
+                raise InputError(
+                    f"{place}: {cell[:60]!r} holds a line break or another control character. "
+                    "Remove it, or check the quotation marks."
+                )
         found = defaultdict(str, zip(columns, cells, strict=False))
         for name in (name for name in columns if name and not found[name]):
             if name in required or any(getattr(row, name) for row in rows[:1]):

@@ -9,6 +9,7 @@ from torch import Tensor
 from fsz import progress
 from fsz.data.dataset import Subset, padded
 from fsz.data.episodes import Draw, Sampler, Shape
+from fsz.engine import ranks
 from fsz.engine.bank import Bank, bank_for
 from fsz.engine.device import inference, own_randomness, reseed, upload, working_bytes
 from fsz.engine.model import Model
@@ -40,8 +41,11 @@ class Evaluator:
         with progress.track("Evaluating", count) as advance:
             for start in range(0, count, block):
                 draw = sampler.draw(start, min(count, start + block))
-                outcome = self.predict(draw, self.bank, advance)
-                tally.add(draw, *(tensor.cpu().numpy() for tensor in outcome))
+                edges = [len(draw.query) * r // ranks.size() for r in range(ranks.size() + 1)]
+                own = Draw(*(array[slice(*edges[ranks.rank() :][:2])] for array in draw))
+                outcome = self.predict(own, self.bank, lambda done: advance(done * ranks.size()))
+                shares = ranks.from_all([tensor.cpu().numpy() for tensor in outcome])
+                tally.add(draw, *(np.concatenate(pieces) for pieces in zip(*shares, strict=True)))
         return tally
 
     def task(self, support: Subset) -> Tally:
@@ -69,7 +73,7 @@ class Evaluator:
     ) -> tuple[Tensor, Tensor]:
         """Each query's predicted way and its probability, `[E, Q]`, still on the device."""
         if support is self.bank:
-            support.fetch(np.hstack([draw.support.reshape(len(draw.query), -1), draw.query]))
+            support.fetch(np.concatenate([draw.support.ravel(), draw.query.ravel()]))
         coarse = support.subset.coarse_ids(self.model.context.coarse)
         ways = torch.empty(draw.query.shape, dtype=torch.int64, device=self.device)
         confidence = torch.empty(draw.query.shape, device=self.device)

@@ -2,19 +2,21 @@
 
 import itertools
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from fsz import progress as bars
+from fsz.engine.cluster import run_groups
 from fsz.engine.plan import ImpossibleEpisodeError, label_of, resolve
 from fsz.engine.recipe import flatten
 from fsz.engine.runner import DEFAULT_PARENT, Runner, directory_name
-from fsz.errors import BrokenPluginError, FszError, InputError, unknown
+from fsz.errors import BrokenPluginError, InputError, unknown
 from fsz.options import checked
 from fsz.registry import Registry
 from fsz.request import RunOptions
@@ -50,6 +52,14 @@ class Job:
     """Why the dataset cannot fill this episode."""
     error: Exception | None = None
 
+    def end(self, outcome: Result | Exception) -> None:
+        if isinstance(outcome, Result):
+            self.result = outcome
+        elif isinstance(outcome, ImpossibleEpisodeError):
+            self.impossible = str(outcome)
+        else:
+            self.error = outcome
+
 
 @dataclass
 class Comparison:
@@ -82,13 +92,16 @@ def compare(
     methods: str | Path | Sequence[str | Mapping[str, Any]],
     *,
     progress: bool = False,
+    ray: str | None = None,
+    gpu_share: float = 1.0,
     watch: Callable[[Comparison], None] = lambda comparison: None,
     **options: Any,
 ) -> Comparison:
     """Run a grid. `methods` is a list of names or of option tables, or the path of a TOML grid.
 
     `options` are a run's, with lists for `ways` and `shots`, and those of a grid: `shapes`,
-    `train_seeds`, `baseline` and `title`. `watch` is called whenever a cell ends.
+    `train_seeds`, `baseline` and `title`. `watch` is called whenever a cell ends. `ray` is the
+    address of a Ray cluster, or "local"; each of its tasks then takes `gpu_share` of a GPU.
     """
     grid = _read_grid(Path(methods)) if isinstance(methods, str | Path) else {"methods": methods}
     if options.keys() & {"ways", "shots"} and (shapes := grid.pop("shapes", None)):
@@ -101,8 +114,7 @@ def compare(
             resolve(runner.registry, job.options)
     with bars.showing(progress):
         watch(comparison)
-        for job in comparison.jobs:
-            _run(job, runner, comparison)
+        for _ in _on_ray(comparison, ray, gpu_share) if ray else _in_turn(comparison, runner):
             watch(comparison)
     causes = {job.impossible or str(job.error) for job in comparison.jobs}
     if not comparison.results and len(causes) == 1:
@@ -110,18 +122,28 @@ def compare(
     return comparison
 
 
-def _run(job: Job, runner: Runner, comparison: Comparison) -> None:
-    try:
-        plan = runner.plan(job.options)
-        save_outline(comparison.directory, comparison.outline)
-        job.result = runner.execute(plan, comparison.directory / directory_name(plan))
-    except ImpossibleEpisodeError as error:
-        job.impossible = str(error)
-    except Exception as error:  # a plugin may raise anything, and the other cells go on
-        # A traceback would keep the failed cell's tensors alive.
-        job.error = (
-            error.with_traceback(None) if isinstance(error, FszError | MemoryError) else error
-        )
+def _in_turn(comparison: Comparison, runner: Runner) -> Iterator[Job]:
+    for job in comparison.jobs:
+        try:
+            plan = runner.plan(job.options)
+            save_outline(comparison.directory, comparison.outline)
+            job.end(runner.execute(plan, comparison.directory / directory_name(plan)))
+        except Exception as error:  # a plugin may raise anything, and the other cells go on
+            traceback.clear_frames(error.__traceback__)  # they hold the failed cell's tensors
+            job.end(error)
+        yield job
+
+
+def _on_ray(comparison: Comparison, address: str, gpu_share: float) -> Iterator[Job]:
+    checked("--gpu-share", gpu_share, Annotated[float, Field(gt=0, le=1)])
+    by_model = itertools.groupby(comparison.jobs, lambda job: (job.label, job.options.train_seed))
+    groups = [list(jobs) for _, jobs in by_model]
+    save_outline(comparison.directory, comparison.outline)
+    cells = [[job.options for job in jobs] for jobs in groups]
+    for place, outcomes in run_groups(address, gpu_share, cells, comparison.directory):
+        for job, outcome in zip(groups[place], outcomes, strict=True):
+            job.end(outcome)
+            yield job
 
 
 def _read_grid(file: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -121,6 +121,9 @@ class Learner:
     in `state` resumes exactly.
     """
 
+    sequential: ClassVar[bool] = False
+    """Its batches must come one after another, so processes cannot share them out."""
+
     steps: NonNegativeInt = 1000
     optimizer: Literal["muon", "adamw", "adam", "sgd"] = "muon"
     """`muon` orthogonalises the updates of convolution kernels, and uses AdamW for the rest."""
@@ -135,6 +138,8 @@ class Learner:
     halve_every: PositiveInt = 10_000
     clip: NonNegativeFloat = 0.0
     """The largest gradient norm. 0 does not clip."""
+    accumulate: PositiveInt = 1
+    """Batches whose gradients each process averages into one step."""
     augment: NonNegativeFloat = 1.0
     """Scales the dataset's augmentation. 0 turns it off."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -158,5 +163,5 @@ class Learner:
         """Runs once, before the first step."""
 
     def backward(self, model: Model, data: TrainingData, step: int) -> Tensor:
-        """Leave one step's gradients in the parameters, and return its loss."""
+        """Add one batch's gradients to the parameters', and return its loss. `step` numbers it."""
         raise NotImplementedError

@@ -53,6 +53,8 @@ class Model(nn.Module):
         self.transductive = bool(self.declaring("transductive"))
         self._refuse_misfits()
         self.backbone.to(memory_format=torch.channels_last)
+        if self.adapter:
+            self.adapter.attach(self)
         self.eval()
 
     def parts(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From a registry row, a budget and overrides to a recipe in which every option has its value."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -105,7 +106,8 @@ def method_row(registry: Registry, method: str) -> Mapping[str, Any]:
 
 def resolve_method(registry: Registry, options: RunOptions, ways: int, shots: int) -> Recipe:
     method = options.method or ""
-    base, *added = [method] if method_row(registry, method) else method.split("+")
+    # A name may end in plus signs of its own, as baseline++ does.
+    base, *added = [method] if method_row(registry, method) else re.split(r"\+(?=\w)", method)
     settings = dict(_DEFAULTS)
     for row in _lineage(registry, base):
         for layer in _layers(base, row, options):

@@ -13,7 +13,9 @@ from fsz import progress as bars
 from fsz.data.dataset import Dataset, Subset
 from fsz.data.loading import DataRequest
 from fsz.data.source import SPLITS
+from fsz.engine import ranks
 from fsz.engine.checkpoint import Checkpoint, History
+from fsz.engine.device import choose_device
 from fsz.engine.evaluator import Evaluator
 from fsz.engine.exhibits import collect_exhibits
 from fsz.engine.outcome import describe_outcome
@@ -32,7 +34,7 @@ _PACKAGES = ("fsz", "torch", "numpy", "pillow", "timm")
 def run(method: str | None = None, *, progress: bool = False, **options: Any) -> Result:
     """Train a method, evaluate it and save the run. `options` are those of `fsz run`."""
     parsed = RunOptions.parse({"method": method, **options})
-    with bars.showing(progress):
+    with ranks.joining(choose_device(parsed.device)), bars.showing(progress and not ranks.rank()):
         runner = Runner(Registry(parsed.plugins or ()))
         plan = runner.plan(parsed)
         return runner.execute(plan, parsed.out or DEFAULT_PARENT / directory_name(plan))
@@ -60,7 +62,7 @@ class Runner:
 
     def execute(self, plan: Plan, directory: Path) -> Result:
         directory = directory.expanduser()
-        with claim(directory, plan.run_key) as stored:
+        with ranks.held_by_first(claim(directory, plan.run_key), tell=True) as stored:
             if stored:
                 bars.say(f"This run is already finished in {directory}.")
                 return stored
@@ -90,11 +92,15 @@ class Runner:
                 directory=directory,
             )
             pairs = np.array([pair[:2] for pair in confusions], np.int64)
-            exhibits = collect_exhibits(
-                evaluator.model, tally.support, result.shots, pairs, plan.device
-            )
-            checkpoint.save(directory)
-            save_result(result, scores=_scores(tally), exhibits=exhibits)
+
+            def save() -> None:
+                shown = collect_exhibits(
+                    evaluator.model, tally.support, result.shots, pairs, plan.device
+                )
+                checkpoint.save(directory)
+                save_result(result, scores=_scores(tally), exhibits=shown)
+
+            ranks.from_first(save)
             return result
 
     def _versions(self) -> dict[str, str]:

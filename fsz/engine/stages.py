@@ -9,6 +9,7 @@ import torch
 
 from fsz import progress
 from fsz.data.dataset import Subset
+from fsz.engine import ranks
 from fsz.engine.bank import FeatureBank
 from fsz.engine.evaluator import Evaluator
 from fsz.engine.learner import Learner, TrainingData, capped
@@ -68,7 +69,7 @@ class Training:
                 (part.digest, [info.coarse for info in part.classes])
                 for part in (self.train, self.val)
             ],
-            (dataset.preprocessing, dataset.augmentation, self.supervised),
+            (dataset.preprocessing, dataset.augmentation, self.supervised, ranks.size()),
             (
                 self.device.type,
                 torch.__version__,
@@ -104,14 +105,15 @@ class Training:
         how = self.seed, uses_bfloat16(learner, self.device)
         key = digest(code, tensor_digest(model.state_dict()), self.data_identity(), how)
         path = cache_dir("models") / f"{key}.safetensors"
-        with locked(path):
-            if found := load_cached(path):
+        with ranks.held_by_first(locked(path)):
+            if found := ranks.from_first(lambda: load_cached(path)):
                 progress.say(f"Reusing the finished stage '{name}'.")
                 model.load_state_dict(found[0])
                 return StageRecord(**found[1] | {"name": name, "reused": True})
             record = train(path.with_suffix(".resume"))
-            save_tensors(path, model.state_dict(), record.model_dump())
-            path.with_suffix(".resume").unlink(missing_ok=True)
+            if ranks.rank() == 0:
+                save_tensors(path, model.state_dict(), record.model_dump())
+                path.with_suffix(".resume").unlink(missing_ok=True)
         return record
 
     def _validator(self, learner: Learner, model: Model) -> Callable[[], float] | None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fsz import progress
+from fsz.engine import ranks
 from fsz.engine.device import has_fast_bfloat16, own_randomness, reseed
 from fsz.engine.learner import Learner, TrainingData
 from fsz.engine.model import Model
@@ -81,19 +82,33 @@ class Trainer:
         return self.record
 
     def step(self) -> None:
-        reseed(self.data.device, self.data.seed, self.done)
-        self.model.train().zero_grad()
-        self.model.mixed_precision = self.bfloat16
+        self.model.zero_grad()
         for norm, momentum in self.fresh_norms.items():
             # Average the first batches, so that a short run's statistics are not the initial ones.
             norm.momentum = max(momentum, 1 / (self.done + 1))
-        try:
-            with torch.enable_grad():
-                self.loss_sum += self.learner.backward(self.model, self.data, self.done).detach()
-        finally:
-            self.model.mixed_precision = False
+        place, processes = (0, 1) if self.learner.sequential else (ranks.rank(), ranks.size())
+        count = self.learner.accumulate
+        first = (self.done * processes + place) * count
+        loss = torch.stack([self._backward(batch) for batch in range(first, first + count)]).mean()
+        gradients = [weight.grad for weight in self.optimizers.weights if weight.grad is not None]
+        for gradient in gradients if count > 1 else ():
+            gradient /= count
+        if ranks.size() > 1:
+            norms = (m for m in self.model.modules() if m.training and hasattr(m, "running_mean"))
+            running = [b for norm in norms for b in norm.buffers() if b.is_floating_point()]
+            ranks.average([loss, *gradients, *running])
+        self.loss_sum += loss
         self.optimizers.step(self.done)
         self.done += 1
+
+    def _backward(self, batch: int) -> Tensor:
+        reseed(self.data.device, self.data.seed, batch)
+        self.model.train().mixed_precision = self.bfloat16
+        try:
+            with torch.enable_grad():
+                return self.learner.backward(self.model, self.data, batch).detach()
+        finally:
+            self.model.mixed_precision = False
 
     def _record_loss(self) -> None:
         since = self.record.losses[-1][0] if self.record.losses else 0
@@ -118,7 +133,7 @@ class Trainer:
         return "  ".join(texts + [f"validation {score:.2f}%" for _, score in scores])
 
     def _save(self) -> None:
-        if self.snapshot:
+        if self.snapshot and ranks.rank() == 0:
             tensors = prefixed(
                 model=self.model.state_dict(),
                 best=self.best,
@@ -129,7 +144,7 @@ class Trainer:
             save_tensors(self.snapshot, tensors, (self.done, self.record.model_dump()))
 
     def _resume(self) -> bool:
-        if not (self.snapshot and (found := load_cached(self.snapshot))):
+        if not (found := ranks.from_first(lambda: self.snapshot and load_cached(self.snapshot))):
             return False
         tensors, (self.done, record) = found
         self.record = StageRecord(**record)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -104,6 +104,17 @@ def save_result(result: Result, **arrays: dict[str, np.ndarray]) -> None:
     for leftover in result.directory.glob(f".*{PARTIAL}"):
         with suppress(OSError):
             leftover.unlink()
+
+
+def pack_run(directory: Path) -> dict[str, bytes]:
+    return {name: (directory / name).read_bytes() for name in _FILES}
+
+
+def unpack_run(files: Mapping[str, bytes], directory: Path) -> Result:
+    with claim(directory, json.loads(files[RESULT])["run_key"]) as stored:
+        for name in () if stored else (*_FILES - {RESULT}, RESULT):
+            write_whole(directory / name, files[name])
+    return load_result(directory)
 
 
 class Outline(BaseModel):

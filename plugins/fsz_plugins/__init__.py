@@ -26,6 +26,7 @@ def fsz_transforms() -> list[Entry]:
     return _entries(
         ("center", "transforms:Center", "Subtract the mean feature of the training classes"),
         ("l2", "transforms:UnitLength", "Scale each vector to unit length"),
+        ("power", "transforms:Power", "A root of each feature's positive part"),
     )
 
 
@@ -49,6 +50,19 @@ def fsz_heads() -> list[Entry]:
         ("linear", "heads.linear:Linear", "A linear layer for each episode, for an adapter"),
         ("classifier", "heads.classifier:Classifier", "A linear layer over the training classes"),
         ("memory-knn", "heads.memory_knn:MemoryKnn", "A classifier plus a KNN over a memory"),
+        (
+            "cosine-classifier",
+            "heads.classifier:CosineClassifier",
+            "Cosines to the training classes",
+        ),
+        ("matching", "heads.matching:Matching", "Attention over all shots"),
+        ("feat", "heads.feat:Feat", "Prototypes adapted by self-attention"),
+        ("ridge", "heads.ridge:Ridge", "Ridge regression in closed form"),
+        ("dn4", "heads.dn4:Dn4", "Nearest neighbours among local descriptors"),
+        ("tuned", "heads.tuned:Tuned", "Prototypes tuned by Adam in each episode"),
+        ("bd-cspn", "heads.rectified:BdCspn", "Prototypes rectified by the queries"),
+        ("laplacian", "heads.rectified:LaplacianShot", "Neighbouring queries agree on labels"),
+        ("pt-map", "heads.pt_map:PtMap", "Queries shared out by optimal transport"),
     )
 
 

@@ -38,6 +38,7 @@ class GradientSteps(fsz.Adapter):
 
     BatchNorm uses the `support` set's statistics, the `running` ones of an earlier stage, or each
     `batch`'s own, which is the paper's transductive form. `clip` bounds the gradient's norm.
+    `learn_lr` is Meta-SGD's rate for each weight, and `entropy` adds that of the queries' labels.
     """
 
     def __init__(
@@ -49,12 +50,25 @@ class GradientSteps(fsz.Adapter):
         order: Literal[1, 2] = 2,
         statistics: Literal["support", "running", "batch"] = "support",
         backbone: bool = True,
+        learn_lr: bool = False,
+        entropy: NonNegativeFloat = 0.0,
     ) -> None:
         super().__init__()
         self.steps, self.test_steps = steps, steps if test_steps is None else test_steps
         self.lr, self.clip, self.order, self.statistics = lr, clip, order, statistics
         self.adapts_backbone = backbone
-        self.transductive = backbone and statistics == "batch"
+        self.learn_lr, self.entropy = learn_lr, entropy
+        self.transductive = bool(entropy) or (backbone and statistics == "batch")
+        self.rates = nn.ParameterDict()
+
+    def attach(self, model: fsz.Model) -> None:
+        for name, weight in self._adaptable(model).items() if self.learn_lr else ():
+            self.rates[name.replace(".", "/")] = nn.Parameter(torch.zeros_like(weight))
+
+    def _adaptable(self, model: fsz.Model) -> Weights:
+        fixed = ("adapter.",) if self.adapts_backbone else ("adapter.", "backbone.")
+        weights = model.named_parameters()
+        return {name: w for name, w in weights if w.requires_grad and not name.startswith(fixed)}
 
     def forward(self, model: fsz.Model, episodes: fsz.Episodes) -> Tensor:
         def logits(episode: fsz.Episodes, _: Tensor) -> Tensor:
@@ -91,7 +105,7 @@ class GradientSteps(fsz.Adapter):
         function: Callable[[fsz.Episodes, Tensor], Any],
     ) -> Any:
         """Apply `function` to each episode, as a batch of one, and stack what it returns."""
-        if not self.adapts_backbone:
+        if model.embeds_once:
             episodes = model.embedded(episodes)
 
         def single(*tensors: Tensor) -> Any:
@@ -117,40 +131,55 @@ class GradientSteps(fsz.Adapter):
         self, model: fsz.Model, episode: fsz.Episodes, steps: int
     ) -> tuple[Weights, fsz.Task | None]:
         """The model's adapted weights, and the task if the head keeps weights of its own in it."""
-        labels, weights = episode.support_labels(), dict(model.named_parameters())
-        weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        labels, weights = episode.support_labels(), self._adaptable(model)
         lower = {n: w for n, w in weights.items() if n.startswith("backbone.")}
         upper = {n: w for n, w in weights.items() if n not in lower}
-        lower = {} if episode.embedded else lower
         task = None
         exactness = torch.no_grad if self.order == 1 else nullcontext
 
-        def embed(lower: Weights) -> Tensor:
-            return _with(model, lower, lambda: self._support(model, episode)[0].support)
+        def embed(lower: Weights) -> Weights:
+            def features() -> Weights:
+                embedded, statistics = self._support(model, episode)
+                query = {"query": self._queries(model, episode, statistics)} if self.entropy else {}
+                return {"support": embedded.support, **query}
 
-        def loss(support: Tensor, upper: Weights, own: Weights) -> Tensor:
+            return _with(model, lower, features)
+
+        def loss(features: Weights, upper: Weights, own: Weights) -> Tensor:
             def criterion() -> Tensor:
+                support = features["support"]
                 seen = replace(task, weights=own) if task else _prepared(model, episode, support)
-                return model.criterion(support.flatten(1, 2), seen, labels)
+                total = model.criterion(support.flatten(1, 2), seen, labels)
+                if not self.entropy:
+                    return total
+                logs = model.score(features["query"], seen).log_softmax(2)
+                return total - self.entropy * (logs.exp() * logs).sum(2).mean()
 
             return _with(model, upper, criterion)
 
         # The gradient is taken in two halves, so that one pass both starts the head and trains it.
         for step in range(steps):
-            support, pull_back = vjp(embed, lower) if lower else (episode.support, None)
-            if step == 0 and (first := _prepared(model, episode, support)).weights:
+            features, pull_back = vjp(embed, lower) if lower else (embed(lower), None)
+            if step == 0 and (first := _prepared(model, episode, features["support"])).weights:
                 task = first
             own = task.weights if task else {}
             with exactness():
-                at_support, *rest = grad(loss, (0, 1, 2))(support, upper, own)
-                gradients = [pull_back(at_support)[0] if pull_back else {}, *rest]
+                at_features, *rest = grad(loss, (0, 1, 2))(features, upper, own)
+                gradients = [pull_back(at_features)[0] if pull_back else {}, *rest]
                 rate = self._rate([each for group in gradients for each in group.values()])
             lower, upper, own = (
-                {name: weight - rate * slopes[name] for name, weight in group.items()}
+                {
+                    name: weight - self._own(rate, name) * slopes[name]
+                    for name, weight in group.items()
+                }
                 for group, slopes in zip((lower, upper, own), gradients, strict=True)
             )
             task = task and replace(task, weights=own)
         return lower | upper, task
+
+    def _own(self, rate: Tensor | float, name: str) -> Tensor | float:
+        key = name.replace(".", "/")
+        return rate * (1 + self.rates[key]) if key in self.rates else rate
 
     def _rate(self, gradients: list[Tensor]) -> Tensor | float:
         if not (self.clip and gradients):

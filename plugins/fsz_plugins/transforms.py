@@ -1,6 +1,7 @@
-"""The feature transforms of SimpleShot (Wang et al. 2019)."""
+"""The feature transforms of SimpleShot (Wang et al. 2019) and PT-MAP (Hu et al. 2021)."""
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -25,3 +26,14 @@ class Center(fsz.Transform):
 class UnitLength(fsz.Transform):
     def forward(self, features: Tensor) -> Tensor:
         return F.normalize(features, dim=-1)
+
+
+class Power(fsz.Transform):
+    """PT-MAP's power transform, which makes non-negative features more nearly Gaussian."""
+
+    def __init__(self, exponent: PositiveFloat = 0.5) -> None:
+        super().__init__()
+        self.exponent = exponent
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features.relu() + 1e-6) ** self.exponent

@@ -1,8 +1,11 @@
 """The plain classifier: MahiNet's fine MLP, and the head of supervised pretraining."""
 
+import torch
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 import fsz
+from fsz_plugins.heads.metric import cosines
 
 
 class Classifier(fsz.Head):
@@ -14,3 +17,17 @@ class Classifier(fsz.Head):
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
         return self.linear(query)
+
+
+class CosineClassifier(fsz.Head):
+    """The pretraining head of Baseline++ (Chen et al. 2019)."""
+
+    fixed_classes = True
+
+    def __init__(self, context: fsz.Context, scale: PositiveFloat = 20.0) -> None:
+        super().__init__()
+        self.scale = scale
+        self.directions = nn.Parameter(0.1 * torch.randn(len(context.classes), context.dim))
+
+    def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
+        return self.scale * cosines(query, self.directions[None])

@@ -1,7 +1,8 @@
-"""Heads with no weights: ProtoNet's (Snell et al. 2017, Eq. 2), and its cosine form."""
+"""ProtoNet's head (Snell et al. 2017, Eq. 2), and its cosine form."""
 
+import torch
 from pydantic import PositiveFloat
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fsz
@@ -25,9 +26,9 @@ class Euclidean(fsz.Head):
 
 
 class Cosine(fsz.Head):
-    def __init__(self, scale: PositiveFloat = 20.0) -> None:
+    def __init__(self, scale: PositiveFloat = 20.0, learn_scale: bool = False) -> None:
         super().__init__()
-        self.scale = scale
+        self.scale = nn.Parameter(torch.tensor(scale)) if learn_scale else scale
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
         return self.scale * fsz.best_slot(cosines(query, task.slots.flatten(1, 2)), task.slot_mask)

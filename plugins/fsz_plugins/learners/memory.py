@@ -20,6 +20,8 @@ _KMEANS_ROUNDS = 10
 class Memory(Supervised):
     """The backbone and both MLPs stay as pretraining left them."""
 
+    sequential = True
+
     gamma: Annotated[float, Field(ge=0, le=1)] = 0.95
     mu: PositiveFloat = 1.05
     eta: PositiveFloat = 0.95

@@ -45,6 +45,8 @@ class Reptile(_Meta):
         length = torch.zeros((), device=data.device)
         for name, adapted in model.adapter.adapted_weights(model, self.draw(data, step)[0]).items():
             weight = model.get_parameter(name)
-            weight.grad = torch.empty_like(weight).copy_(weight - adapted.mean(0))
-            length += weight.grad.square().sum()
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            weight.grad += (change := weight - adapted.mean(0))
+            length += change.square().sum()
         return length

@@ -1,0 +1,48 @@
+"""FEAT (Ye et al. 2020): a Transformer adapts the prototypes to each other."""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import fsz
+
+
+class Feat(fsz.Head):
+    def __init__(
+        self,
+        context: fsz.Context,
+        temperature: PositiveFloat = 16.0,
+        contrast: NonNegativeFloat = 0.1,
+        dropout: NonNegativeFloat = 0.5,
+    ) -> None:
+        super().__init__()
+        self.temperature, self.contrast = temperature, contrast
+        self.project = nn.Linear(context.dim, 3 * context.dim, bias=False)
+        self.output = nn.Sequential(nn.Linear(context.dim, context.dim), nn.Dropout(dropout))
+        self.norm = nn.LayerNorm(context.dim)
+
+    def adapt(self, members: Tensor, allowed: Tensor | None = None) -> Tensor:
+        """One head of self-attention over each set `[E, N, D]`."""
+        queries, keys, values = self.project(members).chunk(3, 2)
+        scores = queries @ keys.mT / members.shape[2] ** 0.5
+        scores = scores if allowed is None else scores.masked_fill(~allowed, -torch.inf)
+        return self.norm(members + self.output(scores.softmax(2) @ values))
+
+    def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
+        centres = self.adapt(fsz.masked_mean(task.slots, task.slot_mask))
+        return fsz.squared_distances(query, centres) / -self.temperature
+
+    def loss(self, logits: Tensor, labels: Tensor, query: Tensor, task: fsz.Task) -> Tensor:
+        """Adds the contrastive term: images, adapted within their class, stay near its centre."""
+        ways = torch.arange(task.mask.shape[1], device=labels.device)
+        owners = torch.cat([ways[:, None].where(task.mask, fsz.IGNORED).flatten(1), labels], 1)
+        members = torch.cat([task.support.flatten(1, 2), query], 1)
+        adapted = self.adapt(members, owners.unsqueeze(1) == owners.unsqueeze(2))
+        centres = (
+            F.normalize((owners.unsqueeze(1) == ways[:, None]).to(query.dtype), 1, 2) @ adapted
+        )
+        contrast = fsz.cross_entropy(
+            fsz.squared_distances(adapted, centres) / -self.temperature, owners
+        )
+        return super().loss(logits, labels, query, task) + self.contrast * contrast

@@ -1,0 +1,50 @@
+"""The MAP step of PT-MAP (Hu, Gripon and Pateux 2021, Algorithm 1)."""
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+import fsz
+
+
+class PtMap(fsz.Head):
+    """Shares the queries out evenly by optimal transport, and moves the class centres to match."""
+
+    transductive = True
+
+    def __init__(
+        self,
+        sharpness: PositiveFloat = 10.0,
+        lr: PositiveFloat = 0.2,
+        steps: NonNegativeInt = 20,
+        sinkhorn_steps: PositiveInt = 20,
+    ) -> None:
+        super().__init__()
+        self.sharpness, self.lr, self.steps, self.sinkhorn_steps = (
+            sharpness,
+            lr,
+            steps,
+            sinkhorn_steps,
+        )
+
+    def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
+        shots = task.mask.sum(2, keepdim=True)
+        support = fsz.masked_mean(task.support, task.mask) * shots
+        centres = fsz.masked_mean(task.slots, task.slot_mask)
+        each = query.shape[1] / centres.shape[1]
+        # The log of each class's Sinkhorn factor. A step starts from the last one's.
+        offsets = torch.zeros_like(centres[..., :1])
+        for step in range(self.steps + 1):
+            # A query's own norm is the same for every class, so it drops out.
+            bias = offsets - self.sharpness * centres.square().sum(2, keepdim=True)
+            logits = torch.baddbmm(bias, centres, query.mT, alpha=2 * self.sharpness)  # [E, W, Q]
+            kernel = (logits - logits.amax(1, keepdim=True)).clamp_min(-30).exp()
+            factors = torch.ones_like(offsets.mT)
+            for _ in range(self.sinkhorn_steps):
+                factors = each / ((factors @ kernel).reciprocal() @ kernel.mT)
+            offsets = offsets + factors.mT.log()
+            if step < self.steps:
+                plan = kernel * factors.mT / (factors @ kernel)
+                target = torch.baddbmm(support, plan, query) / (shots + plan.sum(2, keepdim=True))
+                centres = centres.lerp(target, self.lr)
+        return (logits + factors.mT.log()).mT

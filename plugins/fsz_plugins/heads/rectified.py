@@ -1,0 +1,74 @@
+"""BD-CSPN (Liu, Song and Qin 2020), and LaplacianShot (Ziko et al. 2020), which builds on it."""
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+import fsz
+from fsz_plugins.heads.metric import cosines
+
+
+def rectify(query: Tensor, task: fsz.Task, sharpness: float, top: int) -> tuple[Tensor, Tensor]:
+    """The queries, shifted onto the support set's mean, and prototypes that they help to form.
+
+    Each class takes the `top` most confident queries that it wins, or all of them if that is 0.
+    """
+    centres = fsz.masked_mean(task.slots, task.slot_mask)
+    middle = fsz.masked_mean(task.support.flatten(1, 2)[:, None], task.mask.flatten(1)[:, None])
+    query = query + (middle - query.mean(1, keepdim=True))
+    similar = cosines(query, centres).mT  # [E, W, Q]
+    won = similar == similar.amax(1, keepdim=True)
+    weights = (sharpness * (similar - 1)).exp() * won
+    if 0 < top < query.shape[1]:
+        weights = weights * (weights >= weights.topk(top).values[..., -1:])
+    own = cosines(task.support.flatten(0, 1), centres.flatten(0, 1)[:, None]).reshape(
+        task.mask.shape
+    )
+    own = (sharpness * (own - 1)).exp() * task.mask
+    total = (own.unsqueeze(3) * task.support).sum(2) + weights @ query
+    return query, total / (own.sum(2) + weights.sum(2)).unsqueeze(2)
+
+
+class BdCspn(fsz.Head):
+    transductive = True
+
+    def __init__(
+        self, sharpness: PositiveFloat = 10.0, top: NonNegativeInt = 8, score_shifted: bool = True
+    ) -> None:
+        super().__init__()
+        self.sharpness, self.top, self.score_shifted = sharpness, top, score_shifted
+
+    def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
+        shifted, centres = rectify(query, task, self.sharpness, self.top)
+        return self.sharpness * cosines(shifted if self.score_shifted else query, centres)
+
+
+class LaplacianShot(fsz.Head):
+    """Neighbouring queries pull each other's labels together, with the weight `smoothing` (λ)."""
+
+    transductive = True
+
+    def __init__(
+        self,
+        neighbours: PositiveInt = 2,
+        smoothing: NonNegativeFloat = 0.7,
+        steps: NonNegativeInt = 20,
+        sharpness: PositiveFloat = 10.0,
+        score_shifted: bool = True,
+    ) -> None:
+        super().__init__()
+        self.neighbours, self.smoothing, self.steps = neighbours, smoothing, steps
+        self.sharpness, self.score_shifted = sharpness, score_shifted
+
+    def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
+        shifted, centres = rectify(query, task, self.sharpness, top=0)
+        scored = shifted if self.score_shifted else query
+        logits = unary = -fsz.squared_distances(scored, centres).mT  # [E, W, Q]
+        count = min(self.neighbours, query.shape[1] - 1)
+        apart = fsz.squared_distances(query.detach(), query.detach()).mT
+        nearest = apart.topk(count + 1, largest=False).indices[..., 1:]  # the first is itself
+        places = nearest.mT.flatten(1).unsqueeze(1).expand(-1, unary.shape[1], -1)
+        for _ in range(self.steps if count else 0):
+            votes = logits.softmax(1).gather(2, places).unflatten(2, (count, -1)).sum(2)
+            logits = torch.add(unary, votes, alpha=self.smoothing)
+        return logits.mT

@@ -1,0 +1,130 @@
+"""Several processes: torchrun, Ray, commands that share a cache, and kills."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch.testing import assert_close
+
+import fsz
+from conftest import SMALL, weights_of
+
+RANK_SCRIPT = """
+import json, sys, torch, fsz
+torch.distributed.init_process_group("gloo")
+for options in json.loads(sys.argv[1]):
+    fsz.run(**options)
+torch.distributed.destroy_process_group()
+"""
+DIES_ONCE = """
+import os, pathlib, signal, fsz
+from fsz_plugins.heads.metric import Euclidean
+
+class Fragile(Euclidean):
+    def forward(self, query, task):
+        marker = pathlib.Path(__file__).with_name("kill-me")
+        if marker.exists():
+            marker.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().forward(query, task)
+
+@fsz.hookimpl
+def fsz_heads():
+    return [fsz.Entry("fragile", "Kills its process once", Fragile)]
+"""
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    loopback = [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    command = [*launcher, *loopback, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=200)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def test_two_processes_score_as_one_and_one_of_them_writes(run, photos):
+    alone = run("mahinet", episodes=21)
+    shape = ("--ways", 3, "--shots", 2, "--episodes", 21, "--device", "cpu")
+    out = torchrun(
+        "-m",
+        "fsz",
+        "run",
+        "--checkpoint",
+        alone.directory,
+        "--dataset",
+        photos,
+        *shape,
+        "--out",
+        "two",
+        "--json",
+    )
+    assert json.loads(out)["episodes_hash"] == alone.episodes_hash
+    assert (
+        fsz.load_result("two").scores()["episodes"].tolist() == alone.scores()["episodes"].tolist()
+    )
+
+
+def test_two_processes_take_the_gradient_of_one_that_accumulates(photos):
+    # After one step of plain SGD at a rate of 1, the weights differ as the gradients do.
+    sgd = {
+        "optimizer": "sgd",
+        "lr": 1,
+        "momentum": 0,
+        "schedule": "constant",
+        "precision": "float32",
+    }
+    train = sgd | {"steps": 1, "val_episodes": 1, "ways": 4}
+    shared = {"dataset": str(photos), "ways": 3, "shots": 2, "episodes": 3, "device": "cpu"}
+
+    def options(method, accumulate):
+        stages = {"stages": ["train"], "train": train | {"accumulate": accumulate}}
+        return {"method": method, "set": SMALL | stages, "out": f"{method}-{accumulate}", **shared}
+
+    methods = ["mahinet", "maml", "reptile"]
+    Path("ranks.py").write_text(RANK_SCRIPT)
+    torchrun("ranks.py", json.dumps([options(method, 1) for method in methods]))
+    for method in methods:
+        two, one = (
+            weights_of(fsz.load_result(f"{method}-1")),
+            weights_of(fsz.run(**options(method, 2))),
+        )
+        half = weights_of(fsz.run(**options(method, 1) | {"out": None}))
+        learned = [name for name in one if name.endswith(("weight", "bias"))]
+        assert_close(
+            [two[name] for name in learned], [one[name] for name in learned], rtol=1e-3, atol=1e-4
+        )
+        assert any((half[name] - one[name]).abs().max() > 1e-3 for name in learned)
+
+
+def test_a_comparison_on_ray_equals_the_serial_one_and_survives_a_killed_worker(
+    cli, photos, monkeypatch, tmp_path
+):
+    pytest.importorskip("ray")
+    Path("fragile.py").write_text(DIES_ONCE)
+    Path("grid.toml").write_text(
+        'plugins = ["fragile.py"]\nways = [3, 9]\nsteps = 3\nepisodes = 9\ndevice = "cpu"\n'
+        "set = { backbone.width = 8 }\n"
+        'methods = ["mahinet", { method = "protonet", head = "fragile" }]'
+    )
+    command = ("compare", tmp_path / "grid.toml", "--dataset", photos, "--json")
+    serial = cli(*command, "--out", "serial").json
+    monkeypatch.setenv("FSZ_CACHE_DIR", str(tmp_path / "another cache"))
+    Path("kill-me").touch()
+    on_ray = cli(*command, "--ray", "--out", "ray").json
+    assert not Path("kill-me").exists()
+    assert [cell["status"] for cell in on_ray] == ["done", "N/A"] * 2
+    for key in ("run_key", "accuracy", "calibration_error"):
+        assert [cell.get(key) for cell in on_ray] == [cell.get(key) for cell in serial]
+    assert "mahinet" in fsz.write_report("ray", "report.md").read_text("utf-8")
