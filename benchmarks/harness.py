@@ -52,7 +52,11 @@ def header(*columns):
 
 def row(name, ours, theirs, unit="s"):
     scale = {"s": 1, "ms": 1000}[unit]
-    cells = (name, f"{ours * scale:.3g} {unit}", f"{theirs * scale:.4g} {unit}")
+    cells = (
+        name,
+        f"{ours * scale:,.{2 if ours * scale < 10 else 0}f} {unit}",
+        f"{theirs * scale:,.{2 if theirs * scale < 10 else 0}f} {unit}",
+    )
     print("| " + " | ".join(cells) + f" | {theirs / ours:.1f}× |", flush=True)
 
 

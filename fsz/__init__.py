@@ -22,7 +22,7 @@ _LAZY = {
     "fsz.engine.learner": ("Learner", "TrainingData"),
     "fsz.engine.model": ("Model",),
     "fsz.engine.runner": ("run",),
-    "fsz.files": ("cache_dir",),
+    "fsz.housekeeping": ("cache_usage", "clear_cache"),
     "fsz.parts": (
         *("IGNORED", "Adapter", "Backbone", "Context", "Episodes", "Head", "Prototypes", "Task"),
         *("Transform", "Wrapper", "best_slot", "cross_entropy", "masked_mean", "root"),
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from fsz.engine.learner import Learner, TrainingData
     from fsz.engine.model import Model
     from fsz.engine.runner import run
-    from fsz.files import cache_dir
+    from fsz.housekeeping import cache_usage, clear_cache
     from fsz.parts import (
         IGNORED,
         Adapter,

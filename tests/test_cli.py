@@ -124,3 +124,16 @@ def test_every_public_name_loads():
     import fsz
 
     assert all(getattr(fsz, name) is not None for name in fsz.__all__)
+
+
+def test_clearing_the_cache_spares_runs_and_other_files(cli, run, tmp_path):
+    stored = run(out=tmp_path / "cache" / "models" / "kept")
+    mine = [tmp_path / "cache" / section / "mine.safetensors" for section in ("images", "models")]
+    for path in mine:
+        path.write_text("mine")
+    before = cli("cache", "--json").json
+    assert (before["images"]["files"], before["models"]["files"]) == (2, 1)
+    assert cli("cache", "--clear", "models", "--json").json["images"] == before["images"]
+    assert cli("cache", "--clear", "all", "--json").json["images"] == {"files": 0, "bytes": 0}
+    assert all(path.exists() for path in mine)
+    assert run(checkpoint=stored.directory).accuracy == stored.accuracy

@@ -7,17 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from torch.testing import assert_close
 
 import fsz
-from conftest import SMALL, weights_of
+from conftest import ROOT, SMALL, weights_of
 
 RANK_SCRIPT = """
-import json, sys, torch, fsz
-torch.distributed.init_process_group("gloo")
+import json, sys, fsz
 for options in json.loads(sys.argv[1]):
     fsz.run(**options)
-torch.distributed.destroy_process_group()
 """
 DIES_ONCE = """
 import os, pathlib, signal, fsz
@@ -102,10 +99,8 @@ def test_two_processes_take_the_gradient_of_one_that_accumulates(photos):
         )
         half = weights_of(fsz.run(**options(method, 1) | {"out": None}))
         learned = [name for name in one if name.endswith(("weight", "bias"))]
-        assert_close(
-            [two[name] for name in learned], [one[name] for name in learned], rtol=1e-3, atol=1e-4
-        )
-        assert any((half[name] - one[name]).abs().max() > 1e-3 for name in learned)
+        error, effect = (sum((w[n] - one[n]).abs().sum() for n in learned) for w in (two, half))
+        assert error < 1e-4 * effect
 
 
 def test_a_comparison_on_ray_equals_the_serial_one_and_survives_a_killed_worker(
@@ -128,3 +123,11 @@ def test_a_comparison_on_ray_equals_the_serial_one_and_survives_a_killed_worker(
     for key in ("run_key", "accuracy", "calibration_error"):
         assert [cell.get(key) for cell in on_ray] == [cell.get(key) for cell in serial]
     assert "mahinet" in fsz.write_report("ray", "report.md").read_text("utf-8")
+
+
+def test_commands_started_at_once_and_killed_at_random_end_alike(photos):
+    command = f"--method mahinet --dataset {photos} --set backbone.width=8 --steps 150 --shots 2"
+    script = [sys.executable, ROOT / "benchmarks" / "survival.py", "--kills", "2", "--at-once", "2"]
+    done = subprocess.run([*script, "--", *command.split()], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "2 of 2 killed runs" in done.stdout

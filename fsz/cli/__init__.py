@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import typer
 
-from fsz.cli import comparing, data, listing, plugin, predicting, running
+from fsz.cli import cache, comparing, data, listing, plugin, predicting, running
 from fsz.cli.output import errors
 from fsz.errors import FszError
 from fsz.progress import plain
@@ -23,6 +23,7 @@ app.command()(comparing.report)
 app.command()(predicting.predict)
 app.command()(predicting.export)
 app.command("list")(listing.list_offers)
+app.command()(cache.cache)
 app.add_typer(data.app, name="data")
 app.add_typer(plugin.app, name="plugin")
 

@@ -1,8 +1,11 @@
 """A subset's images or features, computed once, kept on the device if they fit, and gathered."""
 
 import math
+import os
 import tempfile
+import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -82,11 +85,8 @@ class FeatureBank(Bank):
         if 4 * math.prod(shape) < resident_bytes(device):
             self.table = torch.empty(shape, device=device)
         self.file: FeatureFile | None = None
-        if path := _cache_path(model, subset, device):
-            self.file = FeatureFile(path, int(subset.dataset.rows.max()) + 1, shape[1:])
-        elif self.table is None:
-            self.scratch = tempfile.TemporaryDirectory(dir=cache_dir("features"))
-            path = Path(self.scratch.name, "spilled")
+        path = _cache_path(model, subset, device)
+        if path or self.table is None:
             self.file = FeatureFile(path, int(subset.rows.max()) + 1, shape[1:])
 
     def fetch(self, indices: np.ndarray) -> None:
@@ -124,13 +124,18 @@ class FeatureBank(Bank):
 class FeatureFile:
     """Features on disk by row of the store. Each row has a checksum, so a torn one is redone."""
 
-    def __init__(self, path: Path, count: int, shape: tuple[int, ...]) -> None:
-        self.path = path
+    def __init__(self, path: Path | None, count: int, shape: tuple[int, ...]) -> None:
+        """Without a path, the file is nameless and goes with this object."""
         self.record = np.dtype([("checksum", "<u8"), ("features", "<f4", shape)])
-        with locked(path), path.open("ab") as file:
-            if file.tell() < count * self.record.itemsize:
-                file.truncate(count * self.record.itemsize)  # sparse until written
-        self.records = np.memmap(path, self.record, "r", shape=count)
+        if path:
+            path.touch()
+        # It stays open, so that clearing the cache cannot break a run that uses it.
+        self.file = path.open("rb+") if path else tempfile.TemporaryFile(dir=cache_dir("features"))  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        with locked(path) if path else nullcontext():
+            if self.file.seek(0, os.SEEK_END) < count * self.record.itemsize:
+                self.file.truncate(count * self.record.itemsize)  # sparse until written
+        self.records = np.memmap(self.file, self.record, "r", shape=count)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(self.records["features"][rows])
@@ -143,10 +148,10 @@ class FeatureFile:
             fresh = np.empty(len(stale), self.record)
             fresh["features"], fresh["checksum"] = features[stale], _checksums(features[stale])
             # Written, not mapped: a full disk is then an error and not a bus fault.
-            with self.path.open("rb+") as file:
-                for row, record in zip(rows[stale].tolist(), fresh, strict=True):
-                    file.seek(row * self.record.itemsize)
-                    file.write(record.tobytes())
+            for row, record in zip(rows[stale].tolist(), fresh, strict=True):
+                self.file.seek(row * self.record.itemsize)
+                self.file.write(record.tobytes())
+            self.file.flush()
         return torch.from_numpy(features)
 
 

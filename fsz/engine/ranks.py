@@ -1,5 +1,7 @@
 """The processes of a `torchrun` job. With one process, each function here does the plain thing."""
 
+import atexit
+import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -23,19 +25,16 @@ def _joined() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
-@contextmanager
-def joining(device: torch.device) -> Iterator[None]:
-    """Join the other processes, if `torchrun` started several."""
+def join(device: torch.device) -> None:
+    """Join the other processes until exit, if `torchrun` started several."""
     if int(os.environ.get("WORLD_SIZE", 1)) < 2 or _joined():
-        yield
         return
+    # Imported later, this module would keep the group's threads alive, and they abort at exit.
+    importlib.import_module("torch.distributed.nn")
     if device.type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield
-    finally:
-        distributed.destroy_process_group()
+    atexit.register(lambda: _joined() and distributed.destroy_process_group())
 
 
 def from_first(function: Callable[[], T]) -> T:

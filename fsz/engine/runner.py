@@ -34,7 +34,8 @@ _PACKAGES = ("fsz", "torch", "numpy", "pillow", "timm")
 def run(method: str | None = None, *, progress: bool = False, **options: Any) -> Result:
     """Train a method, evaluate it and save the run. `options` are those of `fsz run`."""
     parsed = RunOptions.parse({"method": method, **options})
-    with ranks.joining(choose_device(parsed.device)), bars.showing(progress and not ranks.rank()):
+    ranks.join(choose_device(parsed.device))
+    with bars.showing(progress and not ranks.rank()):
         runner = Runner(Registry(parsed.plugins or ()))
         plan = runner.plan(parsed)
         return runner.execute(plan, parsed.out or DEFAULT_PARENT / directory_name(plan))

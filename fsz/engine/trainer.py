@@ -21,7 +21,8 @@ from fsz.engine.tensors import below, copied, load_cached, prefixed, save_tensor
 from fsz.errors import FszError
 from fsz.results.result import StageRecord
 
-SECONDS_BETWEEN_SNAPSHOTS = 20.0
+_LEAST_SECONDS_BETWEEN_SNAPSHOTS = 1.0
+_SHARE_OF_TIME_FOR_SNAPSHOTS = 0.01
 _LOSS_POINTS = 50
 _MOST_STEPS_UNCHECKED = 500
 
@@ -58,7 +59,8 @@ class Trainer:
         checkpoints = {math.ceil(steps * (part + 1) / parts) for part in range(parts)}
         interval = min(math.ceil(steps / _LOSS_POINTS), _MOST_STEPS_UNCHECKED)
         with own_randomness(self.data.device), _deferred_signals() as signals:
-            saved = clock = time.monotonic()
+            clock = time.monotonic()
+            due = clock + _LEAST_SECONDS_BETWEEN_SNAPSHOTS
             if not self._resume():
                 reseed(self.data.device, self.data.seed, "start")
                 self.learner.start(self.model, self.data)
@@ -70,10 +72,12 @@ class Trainer:
                     if self.validate and self.done in checkpoints:
                         self._select(self.validate())
                     advance(1, self._status())
-                    self.record.seconds -= clock - (clock := time.monotonic())
-                    if signals or clock - saved > SECONDS_BETWEEN_SNAPSHOTS:
+                    now = time.monotonic()
+                    self.record.seconds, clock = self.record.seconds + now - clock, now
+                    if signals or now > due:
                         self._save()
-                        saved = clock
+                        pause = (time.monotonic() - now) / _SHARE_OF_TIME_FOR_SNAPSHOTS
+                        due = now + max(pause, _LEAST_SECONDS_BETWEEN_SNAPSHOTS)
         for norm, momentum in self.fresh_norms.items():
             norm.momentum = momentum
         self.model.eval().zero_grad()
