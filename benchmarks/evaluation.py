@@ -1,4 +1,4 @@
-"""Evaluation against EasyFSL: python benchmarks/evaluation.py features | images DATA_DIR"""
+"""Evaluation against EasyFSL: python benchmarks/evaluation.py features | images DIR | many DIR"""
 
 import sys
 from pathlib import Path
@@ -90,7 +90,20 @@ def easyfsl_on_images(data_dir, from_files, episodes=30):
     return seconds * EPISODES / episodes
 
 
+def many_episodes(data_dir):
+    from fsz.engine.evaluator import Evaluator
+
+    plan = plan_of(method="mahinet", dataset="mcfs-omniglot", data_dir=data_dir, ways=50, steps=0)
+    model = plan.model.to(plan.device)
+    return median_seconds(
+        lambda: Evaluator(model, plan.test, plan.device).episodes(plan.shape, 10_000, 0), 1
+    )
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "many":
+        print(f"10,000 50-way MahiNet episodes, with embedding: {many_episodes(sys.argv[2]):.2f} s")
+        sys.exit()
     header(f"{EPISODES} episodes", "fsz", "EasyFSL", "Ratio")
     if sys.argv[1:] == ["features"]:
         for size in SIZES:

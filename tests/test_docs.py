@@ -1,0 +1,92 @@
+"""Runs the commands and the code that the docs show, on a small budget and stand-in data."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fsz
+from conftest import ROOT, draw_images
+from fsz.request import RunOptions
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(
+    r"(?:^`([\w.]+)`:\n\n)?^```(sh|python|toml)\n(.*?)^```", re.DOTALL | re.MULTILINE
+)
+
+
+class StandIn(fsz.Source):
+    """Enough classes for 50 ways, with the default dataset's form."""
+
+    image_size, channels = 28, 1
+
+    def samples(self):
+        random = np.random.default_rng(0)
+        for label in range(64):
+            split = "train" if label < 10 else "val" if label < 14 else "test"
+            for number in range(6):
+                image = random.integers(0, 255, (28, 28), np.uint8)
+                yield fsz.Sample(image, f"c{label}", f"{label}/{number}", f"g{label % 3}", split)
+
+
+@pytest.fixture
+def small_budget(monkeypatch):
+    parse = RunOptions.parse
+    monkeypatch.setattr("fsz_plugins.datasets.glyphs.Glyphs", StandIn)
+
+    def smaller(given):
+        given = dict(given)
+        if given.get("dataset") != "photos":
+            given |= {"dataset": "glyphs", "data_dir": None}
+        if given.get("protocol") != "supervised":
+            given["episodes"] = 2
+        if not given.get("checkpoint"):
+            given["steps"] = 1
+            if str(given.get("backbone")).startswith("timm/"):
+                given["image_size"] = 32
+        return parse(given)
+
+    monkeypatch.setattr(RunOptions, "parse", smaller)
+    draw_images(Path("photos"), "abc", images=4)
+    Path("new-photos").mkdir()
+    Image.new("RGB", (50, 40), "teal").save("new-photos/0.png")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))],
+    ids=lambda page: page.stem,
+)
+def test_a_pages_examples_run(page, cli, small_budget, monkeypatch, tmp_path):
+    for file, language, code in BLOCK.findall(page.read_text("utf-8")):
+        if file:
+            Path(file).write_text(code)
+        elif language == "python":
+            exec(code, {})
+        for line in code.splitlines() if language == "sh" else ():
+            program, *arguments = shlex.split(line.rpartition("&&")[2], comments=True)
+            if Path(program).name == "fsz":
+                outcome = cli(*arguments)
+                if "huggingface.co" in outcome.err:
+                    pytest.skip("the pretrained model cannot be downloaded")
+                assert outcome.status == 0, f"{line}\n{outcome.out}{outcome.err}"
+            elif program == "pip":
+                pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index"]
+                subprocess.run([*pip, "--target", "site", arguments[-1]], check=True)
+                monkeypatch.syspath_prepend(tmp_path / "site")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_pages_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", page.read_text("utf-8")):
+        assert (page.parent / target).exists()
+        if anchor:
+            titles = re.findall(
+                r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE
+            )
+            assert anchor in [title.lower().replace(" ", "-") for title in titles]
