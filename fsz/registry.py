@@ -171,5 +171,7 @@ def _import_file(file: Path) -> ModuleType:
     module = ModuleType(f"fsz_plugin_{file.stem}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # for the modules beside it
     exec(compile(file.read_bytes(), file, "exec"), module.__dict__)
     return module

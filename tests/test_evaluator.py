@@ -200,3 +200,10 @@ def test_a_gpu_trains_and_scores_as_the_cpu_does(run, method):
 @pytest.mark.gpu
 def test_a_gpu_runs_the_supervised_protocol(run):
     assert run("mahinet", protocol="supervised", shots=None, device="auto", steps=40).accuracy > 50
+
+
+def test_a_frozen_backbones_features_stay_float32_under_bfloat16_training(run):
+    network, seen = torch.nn.Conv2d(3, 4, 3).requires_grad_(False), set()
+    network.register_forward_hook(lambda _, inputs, maps: seen.add(maps.dtype))
+    assert run("mahinet", {"train.precision": "bfloat16"}, backbone=network).stages
+    assert seen == {torch.float32}

@@ -197,7 +197,7 @@ def test_broken_plugins_are_reported_and_fail_only_their_own_runs(install, cli, 
 
 
 def test_an_edit_to_a_plugin_or_its_helper_is_never_served_stale(cli, photos, monkeypatch):
-    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "path", list(sys.path))
     Path("idea.py").write_text(ONE_FILE)
     Path("helper.py").write_text("SCALE = 1")
     command = f"run --plugin idea.py --method protonet --head mine --dataset {photos} --steps 2"

@@ -262,7 +262,7 @@ def test_an_image_list_names_its_bad_rows(flat):
 def test_torch_datasets_read_as_their_folders_do(flat):
     from torchvision import datasets, transforms
 
-    for transform in (None, transforms.ToTensor()):
+    for transform in (None, transforms.ToTensor(), lambda image: np.asarray(image, np.float32)):
         given_set = datasets.ImageFolder(flat, transform)
         plans = [
             plan_of(dataset=d, split="all", ways=2, shots=1, steps=0) for d in (given_set, flat)
@@ -286,3 +286,14 @@ def test_data_info_on_the_command_line(cli, tmp_path):
     assert "\x1b" not in out
     assert "2 ways, 3 shots + queries" in out
     assert Image.open("sheet.png").height > 100
+
+
+def test_a_zip_from_macos_keeps_its_names():
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        archive.writestr("GrXXn/0.png", encoded(picture(), "PNG"))
+    content = Path("set.zip").read_bytes()
+    Path("set.zip").write_bytes(content.replace(b"GrXXn", "Grün".encode()))  # with no UTF-8 flag
+    assert set(classes_of("set.zip")) == {"Grün"}
+    Path("set.zip").write_bytes(content.replace(b"GrXXn", "Grüün".encode("cp437")))
+    with pytest.raises(fsz.InputError, match="not UTF-8"):
+        classes_of("set.zip")

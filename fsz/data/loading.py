@@ -1,6 +1,5 @@
 """From whatever the user calls a dataset to a `Dataset`."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -59,11 +58,11 @@ def load_dataset(request: DataRequest, registry: Registry) -> Dataset:
 
 
 def _source(request: DataRequest, registry: Registry) -> tuple[str, Source, Any]:
-    """The dataset's name, its source, and what besides its files decides the images."""
+    """The dataset's name, its source, and what besides its files decides the images, if known."""
     given = request.dataset
     if not isinstance(given, str | Path):
         source = given if isinstance(given, Source) else TorchSource(given)
-        return type(given).__name__, source, os.urandom(16).hex()
+        return type(given).__name__, source, None
     folder = Path(request.data_dir).expanduser().resolve() if request.data_dir else None
     if folder and not folder.is_dir():
         raise InputError(f"--data-dir '{request.data_dir}' is not a folder.")

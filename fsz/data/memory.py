@@ -92,9 +92,11 @@ def as_picture(image: Any) -> Picture:
         image = image.detach().cpu()
         image = image.permute(1, 2, 0) if image.ndim == 3 else image
     pixels = np.asarray(image)
-    white = 1 if pixels.dtype.kind in "fb" else 255
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "fbiu":
         raise InputError(f"An image has two or three axes of numbers, not {pixels.shape}.")
+    # learn2learn's datasets hold whole numbers up to 255 as floats.
+    whole = pixels.dtype.kind in "iu" or (pixels.max() > 1 and not (pixels % 1).any())
+    white = 255 if whole else 1
     if not (pixels.min() >= -1e-3 and pixels.max() <= white + 1e-3):
         raise InputError(
             f"Pixels must lie in 0..{white}, and these span {pixels.min():.3g} to "

@@ -84,12 +84,15 @@ class ImageStore(Store):
 
 
 def open_store(source: Source, identity: Any, how: Preprocessing) -> ImageStore:
-    """The source's images, decoded now unless an intact copy is in the cache."""
+    """The source's images, decoded now unless an intact copy is in the cache.
+
+    A source without an `identity` is always decoded, over the last one like it.
+    """
     code = source_digest([type(source)]), engine_digest("data/*.py"), PIL.__version__
     key = digest(identity, asdict(how), code, sorted(map(_stamp, source.files())))
     pixels = cache_dir("images") / f"{key}.pixels"
     with locked(pixels):
-        header = _intact_header(pixels) or _build(source, how, pixels)
+        header = (identity and _intact_header(pixels)) or _build(source, how, pixels)
         return ImageStore(pixels, header, how)
 
 

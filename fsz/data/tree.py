@@ -38,8 +38,8 @@ def is_zip(path: Path) -> bool:
 
 
 def composed(text: str) -> str:
-    """macOS writes `ü` as two code points, and people type one."""
-    return unicodedata.normalize("NFC", text)
+    """macOS writes `ü` as two code points, and people type one. Stray bytes become escapes."""
+    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
 
 
 def _is_litter(name: str) -> bool:
@@ -70,7 +70,9 @@ def on_disk(path: Path, root: Path) -> File:
 def zip_members(archive: Path) -> Iterator[File]:
     """The files of a zip, which are read into memory and never unpacked to disk."""
     try:
-        opened = zipfile.ZipFile(archive)
+        opened = zipfile.ZipFile(archive, metadata_encoding="utf-8")
+    except UnicodeDecodeError:
+        raise InputError(f"The names in '{archive}' are not UTF-8. Use it unpacked.") from None
     except (OSError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot open '{archive}': {error}. Replace or remove it.") from None
     for info in opened.infolist():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -66,10 +67,13 @@ def inference(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda":
-            for flags in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):  # type: ignore[attr-defined]
-                stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
-                flags.fp32_precision = "ieee"
+        backends: Any = torch.backends
+        for flags in {
+            "cuda": (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul),
+            "cpu": (backends.mkldnn.conv, backends.mkldnn.matmul),
+        }.get(device.type, ()):
+            stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+            flags.fp32_precision = "ieee"
         yield
 
 

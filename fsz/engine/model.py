@@ -102,7 +102,8 @@ class Model(nn.Module):
     def embed(self, images: Tensor) -> Tensor:
         """`[N, C, H, W]` to the backbone's features `[N, *F]`."""
         encode = self.backbone if self.needs_maps else self.backbone.vectors
-        if not self.mixed_precision:
+        # A frozen backbone's features are cached for evaluation too, so they stay float32.
+        if not self.mixed_precision or self.frozen:
             return encode(images)
         with torch.autocast(images.device.type, torch.bfloat16):
             return encode(images).float()

@@ -34,7 +34,12 @@ def join(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    atexit.register(lambda: _joined() and distributed.destroy_process_group())
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if _joined():
+        distributed.destroy_process_group()
 
 
 def from_first(function: Callable[[], T]) -> T:

@@ -21,6 +21,7 @@ from fsz.engine.exhibits import collect_exhibits
 from fsz.engine.outcome import describe_outcome
 from fsz.engine.plan import Plan
 from fsz.engine.tally import Tally
+from fsz.files import digest
 from fsz.registry import Registry
 from fsz.request import RunOptions
 from fsz.results.result import Result, Seconds
@@ -124,6 +125,8 @@ def _trained(plan: Plan) -> Checkpoint:
         }
         changes: dict[str, Any] = {"config": plan.recipe.settings() | spent, "label": plan.label}
         changes |= {"context": model.context, "preprocessing": plan.dataset.preprocessing}
+        if options.overrides or options.image_size:
+            changes["recipe_key"] = digest(earlier.history.recipe_key, plan.recipe_key)
         history = earlier.history.model_copy(update=changes)
         return Checkpoint(history, model.state_dict(), earlier.seen_images)
 

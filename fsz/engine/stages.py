@@ -79,12 +79,15 @@ class Training:
 
     def run(self) -> list[StageRecord]:
         records = []
-        self.model.to(self.device)
+        # Stages train on fitted features where they can: when the backbone will not change.
+        if frozen := self.model.to(self.device).frozen:
+            self._fit_transforms()
         for stage, learner, model in self.stages:
             model.to(self.device).inherit(self.model.state_dict())
             records.append(self._cached(stage, learner, model))
             self.model.inherit(model.state_dict())
-        self._fit_transforms()
+        if not frozen:
+            self._fit_transforms()
         return records
 
     def _cached(self, stage: Stage, learner: Learner, model: Model) -> StageRecord:

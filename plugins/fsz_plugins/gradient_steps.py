@@ -159,13 +159,13 @@ class GradientSteps(fsz.Adapter):
 
         # The gradient is taken in two halves, so that one pass both starts the head and trains it.
         for step in range(steps):
-            features, pull_back = vjp(embed, lower) if lower else (embed(lower), None)
+            features, pull_back = vjp(embed, lower)[:2] if lower else (embed(lower), None)
             if step == 0 and (first := _prepared(model, episode, features["support"])).weights:
                 task = first
             own = task.weights if task else {}
             with exactness():
                 at_features, *rest = grad(loss, (0, 1, 2))(features, upper, own)
-                gradients = [pull_back(at_features)[0] if pull_back else {}, *rest]
+                gradients: list[Weights] = [pull_back(at_features)[0] if pull_back else {}, *rest]
                 rate = self._rate([each for group in gradients for each in group.values()])
             lower, upper, own = (
                 {
