@@ -59,26 +59,29 @@ def agreement(ours, theirs, plan, episodes=8):
             theirs.eval().process_support_set(evaluator.bank.gather(support.ravel()), labels)
             same.append(theirs(evaluator.bank.gather(query)).argmax(1) == ways)
     assert 0.4 < np.mean(predicted.numpy() == draw.labels) < 0.99  # neither hopeless nor trivial
-    return torch.cat(same).float().mean()
+    share = torch.cat(same).float().mean()
+    print(f"{type(theirs).__name__}, {plan.shape.ways}-way {plan.shape.shots}-shot: {share:.2%}")
+    return share
 
 
-def plan_on_features(head, transforms=(), shots=3):
+def plan_on_features(head, transforms=(), shots=3, ways=5):
     data = features(20, 25, dim=32, spread=1.3)
     data = replace(data, vectors=np.maximum(data.vectors + 0.5, 0))
     return plan_of(
         dataset=data,
         split="all",
         shots=shots,
+        ways=ways,
         steps=0,
         set={"head": head, "transforms": list(transforms)},
     )
 
 
-@pytest.mark.parametrize("shots", [1, 5])
+@pytest.mark.parametrize(("ways", "shots"), [(5, 1), (5, 5), (20, 5)])
 @pytest.mark.parametrize("name", PAIRS)
-def test_training_free_methods_agree_with_easyfsl(name, shots):
+def test_training_free_methods_agree_with_easyfsl(name, ways, shots):
     head, transforms, make_peer = PAIRS[name]
-    plan = plan_on_features(head, transforms, shots)
+    plan = plan_on_features(head, transforms, shots, ways)
     assert agreement(plan.model, make_peer(), plan) >= 0.995
 
 
