@@ -3,12 +3,9 @@
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.nn import functional as F
 
 import fsz
 from fsz_plugins.heads.metric import cosines
-
-_WAYS_THAT_FILL_A_VECTOR = 16
 
 
 def rectify(query: Tensor, task: fsz.Task, sharpness: float, top: int) -> tuple[Tensor, Tensor]:
@@ -66,23 +63,12 @@ class LaplacianShot(fsz.Head):
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
         shifted, centres = rectify(query, task, self.sharpness, top=0)
         scored = shifted if self.score_shifted else query
-        logits = unary = -fsz.squared_distances(scored, centres)
-        count, points = min(self.neighbours, query.shape[1] - 1), query.detach()
-        # A query's own norm does not change who its neighbours are, and its nearest is itself.
-        apart = torch.baddbmm(points.square().sum(2).unsqueeze(1), points, points.mT, alpha=-2)
-        nearest = apart.topk(count + 1, largest=False).indices[..., 1:]
-        unary = unary.contiguous() if unary.shape[2] >= _WAYS_THAT_FILL_A_VECTOR else unary
+        logits = unary = -fsz.squared_distances(scored, centres).mT  # [E, W, Q]
+        count = min(self.neighbours, query.shape[1] - 1)
+        apart = fsz.squared_distances(query.detach(), query.detach()).mT
+        nearest = apart.topk(count + 1, largest=False).indices[..., 1:]  # the first is itself
+        places = nearest.mT.flatten(1).unsqueeze(1).expand(-1, unary.shape[1], -1)
         for _ in range(self.steps if count else 0):
-            logits = torch.add(unary, _votes(logits, nearest), alpha=self.smoothing)
-        return logits
-
-
-def _votes(logits: Tensor, nearest: Tensor) -> Tensor:
-    """For each query, the sum of its neighbours' probabilities, along whichever axis is faster."""
-    episodes, queries, ways = logits.shape
-    if ways >= _WAYS_THAT_FILL_A_VECTOR:
-        rows = nearest + queries * torch.arange(episodes, device=logits.device).view(-1, 1, 1)
-        votes = F.embedding_bag(rows.flatten(0, 1), logits.softmax(2).flatten(0, 1), mode="sum")
-        return votes.view(logits.shape)
-    places = nearest.mT.flatten(1).unsqueeze(1).expand(-1, ways, -1)
-    return logits.mT.softmax(1).gather(2, places).unflatten(2, (-1, queries)).sum(2).mT
+            votes = logits.softmax(1).gather(2, places).unflatten(2, (count, -1)).sum(2)
+            logits = torch.add(unary, votes, alpha=self.smoothing)
+        return logits.mT
