@@ -77,15 +77,13 @@ class Memory(Supervised):
         """Eqs. 11 to 13 for a batch, exactly as if its samples came one after another."""
         memory, utility = head.memory.flatten(0, 1), self.state["utility"].view(-1)
         slots = labels * head.memory.shape[1] + nearest
-        merges = (slots.unsqueeze(1) == slots) & correct
-        # Each later merge into a slot shrinks what came before by γ.
-        fading = features.new_tensor(self.gamma)
-        shares = (1 - self.gamma) * fading ** merges.triu(1).sum(1) * correct
-        memory[slots] *= (fading ** merges.sum(1)).unsqueeze(1)
-        memory.index_add_(0, slots, shares.unsqueeze(1) * features)
-        utility.scatter_reduce_(
-            0, slots, utility.new_tensor([self.eta, self.mu])[correct.long()], "prod"
-        )
+        # Each later merge into a slot shrinks a sample's share by γ. The old value keeps the rest.
+        later = ((slots.unsqueeze(1) == slots) & correct).triu_(1).sum(1, dtype=features.dtype)
+        shares = (1 - self.gamma) * self.gamma**later * correct
+        pulls = shares.unsqueeze(1) * (features - memory.index_select(0, slots))
+        memory.scatter_add_(0, slots.unsqueeze(1).expand_as(pulls), pulls)
+        factors = utility.new_tensor([self.eta, self.mu])[correct.long()]
+        utility.scatter_reduce_(0, slots, factors, "prod")
         self.state["cache"][images], self.state["cached"][images] = features, ~correct
 
     def replace_slots(self, head: MemoryKnn, labels: Tensor) -> None:
