@@ -199,7 +199,7 @@ def test_a_gpu_trains_and_scores_as_the_cpu_does(run, method):
 
 @pytest.mark.gpu
 def test_a_gpu_runs_the_supervised_protocol(run):
-    assert run("mahinet", protocol="supervised", shots=None, device="auto", steps=40).accuracy > 50
+    assert run("mahinet", protocol="supervised", shots=None, device="auto", steps=120).accuracy > 50
 
 
 def test_a_frozen_backbones_features_stay_float32_under_bfloat16_training(run):

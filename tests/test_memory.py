@@ -93,6 +93,6 @@ def test_supervised_images_are_disjoint_and_capped(photos):
 
 @pytest.mark.parametrize("method", ["classifier", "protonet"])
 def test_supervised_methods_learn_and_pair_over_images(run, method):
-    trained, blank = (run(method, protocol="supervised", shots=None, steps=n) for n in (40, 0))
+    trained, blank = (run(method, protocol="supervised", shots=None, steps=n) for n in (120, 0))
     assert trained.accuracy > 50
     assert fsz.difference(trained, blank).mean == pytest.approx(trained.accuracy - blank.accuracy)

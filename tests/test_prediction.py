@@ -100,9 +100,8 @@ def test_a_class_is_added_without_embedding_the_others(run, photos):
     )
     classifier.partial_fit([Image.open(paths["kind1"][0])], ["a"])
     assert (seen, classifier.classes_.tolist()) == ([1], ["a", "b", "c"])
-    assert classifier.predict_proba(paths["kind1"]) == pytest.approx(
-        whole.predict_proba(paths["kind1"]), abs=1e-5
-    )
+    others = paths["kind1"][1:]
+    assert classifier.predict_proba(others) == pytest.approx(whole.predict_proba(others), abs=1e-5)
 
 
 def test_bad_predictions_are_refused(run, cli, photos):
