@@ -45,7 +45,7 @@ def episodes():
     for count in (600, 6000):
         measured(f"run --method mahinet --ways 50 --steps 0 --episodes {count}")
     for count in (60, 600):
-        measured(f"run --method maml --steps 0 --episodes {count}")
+        measured(f"run --method maml --steps 0 --shots 1 --episodes {count}")
 
 
 def write_photos(name, classes, images):
@@ -80,7 +80,7 @@ def report():
             )
             ways = 5 + number % 5
             changes = {"label": f"m{number // 5}", "ways": ways, "episodes_hash": str(ways)}
-            (folder / "result.json").write_text(
+            Path(folder, "result.json").write_text(
                 json.dumps(stored | changes | {"run_key": str(number)})
             )
         measured(f"report {count} --output {count}.html")

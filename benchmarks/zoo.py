@@ -34,9 +34,8 @@ HEADS = {
 MAP = (64, 5, 5)
 
 
-def seconds_each(evaluate, budget=0.5):
+def seconds_each(evaluate, budget=0.5, count=1):
     """Seconds an episode, from as many episodes as take about `budget` seconds."""
-    count = 1
     while (spent := median_seconds(partial(evaluate, count), 1, warm_up=0)) < budget:
         count = max(2 * count, int(count * 1.2 * budget / spent))
     return spent / count
@@ -139,7 +138,11 @@ def steps():
             step = median_seconds(trainer_of(plan).step, 1, warm_up=size == 28)
             evaluator = Evaluator(plan.model.to(plan.device), plan.test.thinned(5, 20), plan.device)
             evaluator.bank.fetch(slice(None))
-            cells += [step, seconds_each(partial(evaluator.episodes, plan.shape, seed=0), 0.1)]
+            batch = 32 if evaluator.bank.embedded and not plan.model.needs_maps else 1
+            cells += [
+                step,
+                seconds_each(partial(evaluator.episodes, plan.shape, seed=0), 0.1, batch),
+            ]
         print(
             f"| {method} | " + " | ".join(f"{1000 * cell:,.2f}" for cell in cells) + " |",
             flush=True,
