@@ -135,7 +135,7 @@ def _print_tables(comparison: "Comparison") -> None:
                 for row in found.rows
             )
             console.print(table(found.header, rows))
-            line(found.caption, "dim")
+            console.print(plain(found.caption), style="dim")
         for note in notes_of(section):
             line(note)
     if comparison.results:
