@@ -19,6 +19,14 @@ from fsz.registry import Registry
 METHODS = Registry().names("methods")
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell's background jobs ignore it, and the tests may be one."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def brief(method):
     """Options that keep the slower methods' validation short."""
     stages = testing.Subject(method).recipe.stages
@@ -145,7 +153,7 @@ def test_training_is_repeatable_and_leaves_the_callers_randomness_alone(run, tmp
     ],
 )
 def test_an_interrupted_training_resumes_to_the_same_weights(
-    run, monkeypatch, tmp_path, method, options, stop
+    run, ctrl_c, monkeypatch, tmp_path, method, options, stop
 ):
     settings = {"memory.batch": 32} if "protocol" in options else brief(method)
     whole = run(method, settings, steps=6, out="whole", **options)
