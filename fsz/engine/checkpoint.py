@@ -44,6 +44,11 @@ class History(BaseModel):
     trained: list[str]
     stages: list[StageRecord]
 
+    def stage_settings(self) -> dict[str, Any]:
+        """The part of `config` that is about training."""
+        prefixes = {"stages", *self.config["stages"]}
+        return {key: v for key, v in self.config.items() if key.partition(".")[0] in prefixes}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -70,9 +75,8 @@ class Checkpoint:
 
     def recipe(self, registry: Registry, overrides: Mapping[str, Any]) -> Recipe:
         """Its parts, without the stages: their learners need not be installed."""
-        config = self.history.config
-        spent = {"stages", *config["stages"]}
-        settings = {key: v for key, v in config.items() if key.partition(".")[0] not in spent}
+        spent = self.history.stage_settings()
+        settings = {key: v for key, v in self.history.config.items() if key not in spent}
         return resolve_settings(registry, self.history.method, settings, overrides)
 
     def model(self, recipe: Recipe, image_shape: tuple[int, ...] | None = None) -> Model:

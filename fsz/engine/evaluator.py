@@ -41,8 +41,8 @@ class Evaluator:
         with progress.track("Evaluating", count) as advance:
             for start in range(0, count, block):
                 draw = sampler.draw(start, min(count, start + block))
-                edges = [len(draw.query) * r // ranks.size() for r in range(ranks.size() + 1)]
-                own = Draw(*(array[slice(*edges[ranks.rank() :][:2])] for array in draw))
+                rows = ranks.share(len(draw.query))
+                own = Draw(*(array[rows] for array in draw))
                 outcome = self.predict(own, self.bank, lambda done: advance(done * ranks.size()))
                 shares = ranks.from_all([tensor.cpu().numpy() for tensor in outcome])
                 tally.add(draw, *(np.concatenate(pieces) for pieces in zip(*shares, strict=True)))

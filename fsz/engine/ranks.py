@@ -21,6 +21,11 @@ def rank() -> int:
     return distributed.get_rank() if _joined() else 0
 
 
+def share(count: int) -> slice:
+    """This process's stretch of `count` items."""
+    return slice(count * rank() // size(), count * (rank() + 1) // size())
+
+
 def _joined() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 

@@ -119,11 +119,8 @@ class Runner:
 def _trained(plan: Plan) -> Checkpoint:
     model, options = plan.model.to(plan.device), plan.options
     if earlier := plan.checkpoint:
-        config = earlier.history.config
-        spent = {
-            k: v for k, v in config.items() if k.split(".")[0] in ("stages", *config["stages"])
-        }
-        changes: dict[str, Any] = {"config": plan.recipe.settings() | spent, "label": plan.label}
+        config = plan.recipe.settings() | earlier.history.stage_settings()
+        changes: dict[str, Any] = {"config": config, "label": plan.label}
         changes |= {"context": model.context, "preprocessing": plan.dataset.preprocessing}
         if options.overrides or options.image_size:
             changes["recipe_key"] = digest(earlier.history.recipe_key, plan.recipe_key)
