@@ -5,7 +5,9 @@ Shapes use E episodes, W ways, S shots, M slots and Q queries. `*F` is one image
 and sees query labels only in `loss`, which the trainer alone calls.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -88,6 +90,8 @@ class Part(nn.Module):
     """A query's prediction depends on the other queries."""
     order_matters: bool = False
     """Its output depends on the order of classes or of shots."""
+    former_defaults: Mapping[str, Any] = MappingProxyType({})
+    """Values for options that a checkpoint lacks, since they were added after it was stored."""
 
     def exhibit(self, task: Task) -> dict[str, Tensor]:
         """Arrays that a run stores for an `fsz.Figure`, given a task of its first classes."""

@@ -82,6 +82,7 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
     data = draw_images(tmp_path / "photos", [f"group{i % 2}/kind{i}" for i in range(15)], seed=1)
     again = fsz.run(checkpoint=stored, dataset=data, ways=3, shots=2, episodes=10, device="cpu")
     assert again.episodes_hash == result.episodes_hash
+    assert again.config == result.config | {"hierarchy.worth": "full"}
     assert again.calibration_error == pytest.approx(result.calibration_error, abs=0.01)
     assert fsz.Classifier(stored).fit(data).preprocessing_ == Preprocessing(28)
     assert "mahinet" in fsz.write_report(stored, "report.md").read_text("utf-8")

@@ -113,7 +113,7 @@ def test_attention_knn(metric, builder, memory, shots, k, attention):
 @pytest.mark.parametrize(("mlp", "knn"), [(True, True), (True, False), (False, True)])
 @given(shots=shot_counts)
 def test_hierarchy(pool, mlp, knn, shots):
-    wrapper = randomised(Hierarchy(CONTEXT, pool, mlp, knn))
+    wrapper = randomised(Hierarchy(CONTEXT, pool, mlp, knn, worth="full"))
     query, _, task = episode(shots, prototypes.Mean())
     logits, parents = 3 * torch.randn(1, 4, len(shots)).double(), task.coarse[0].tolist()
     labels = torch.arange(4)[None] % len(shots)
@@ -136,6 +136,17 @@ def test_hierarchy(pool, mlp, knn, shots):
     assert_close(wrapper.loss(*arguments), mean(summed))
     wrapper.summed = False
     assert_close(wrapper.loss(*arguments), mean(product))
+
+
+@given(shot_counts, st.sampled_from([0, 0.3, 1.5, 9]))
+def test_the_hierarchy_fades_with_the_shots_in_a_prediction_but_not_in_the_loss(shots, worth):
+    query, _, task = episode(shots, prototypes.Mean())
+    logits, labels = torch.randn(1, 4, len(shots)).double(), torch.zeros(1, 4, dtype=torch.long)
+    full, faded = (randomised(Hierarchy(CONTEXT, "max", worth=w)) for w in ("full", worth))
+    weight = min(1, worth * len(shots) / sum(shots))
+    blend = full(logits, query, task).exp() ** weight * logits.softmax(2) ** (1 - weight)
+    assert_close(faded(logits, query, task).exp(), blend / blend.sum(2, keepdim=True))
+    assert_close(*(each.loss(0, logits, labels, query, task) for each in (full, faded)))
 
 
 def test_the_hierarchy_starts_flat_and_stays_so_for_a_new_coarse_class():

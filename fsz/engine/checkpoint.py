@@ -77,7 +77,13 @@ class Checkpoint:
         """Its parts, without the stages: their learners need not be installed."""
         spent = self.history.stage_settings()
         settings = {key: v for key, v in self.history.config.items() if key not in spent}
-        return resolve_settings(registry, self.history.method, settings, overrides)
+        former = {
+            f"{part.key}.{option}": value
+            for part in resolve_settings(registry, self.history.method, settings, overrides).parts
+            if part.registered and settings.get(part.key, part.name) == part.name
+            for option, value in getattr(part.target, "former_defaults", {}).items()
+        }
+        return resolve_settings(registry, self.history.method, former | settings, overrides)
 
     def model(self, recipe: Recipe, image_shape: tuple[int, ...] | None = None) -> Model:
         context = self.history.context
