@@ -84,7 +84,7 @@ def easyfsl_on_images(data_dir, from_files, episodes=30):
 
     subset = omniglot(data_dir).test
     dataset = peers.Characters(subset, data_dir) if from_files else peers.InMemory(subset)
-    model = PrototypicalNetworks(peers.conv4()).to(peers.DEVICE)
+    model = PrototypicalNetworks(peers.flat_conv4()).to(peers.DEVICE)
     loader = peers.easyfsl_loader(dataset, 50, 5, QUERIES, episodes)
     seconds = median_seconds(lambda: evaluate(model, loader, peers.DEVICE, False), 1, warm_up=0)
     return seconds * EPISODES / episodes

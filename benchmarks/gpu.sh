@@ -7,4 +7,5 @@ python -m pytest -m gpu
 python benchmarks/evaluation.py many "$data"
 python benchmarks/evaluation.py images "$data"
 python benchmarks/training.py "$data"
-python benchmarks/zoo.py
+python benchmarks/heads.py
+python benchmarks/zoo.py --cells 5x28 50x28 5x84 50x84 --meta-batch 16

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 
@@ -20,6 +21,13 @@ def median_seconds(function, repeats, warm_up=1):
             torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
     return statistics.median(times[warm_up:])
+
+
+def seconds_each(repeat, budget=0.5, count=1):
+    """Seconds for one of `repeat(count)`, from as many as take about `budget` seconds."""
+    while (spent := median_seconds(partial(repeat, count), 1, warm_up=0)) < budget:
+        count = max(2 * count, int(count * 1.2 * budget / spent))
+    return spent / count
 
 
 def in_own_process(function, **arguments):
@@ -50,14 +58,29 @@ def header(*columns):
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
 
 
-def row(name, ours, theirs, unit="s"):
+def row(name, ours, theirs, unit="s", *more):
     scale = {"s": 1, "ms": 1000}[unit]
-    cells = (
-        name,
-        f"{ours * scale:,.{2 if ours * scale < 10 else 0}f} {unit}",
-        f"{theirs * scale:,.{2 if theirs * scale < 10 else 0}f} {unit}",
-    )
-    print("| " + " | ".join(cells) + f" | {theirs / ours:.1f}× |", flush=True)
+    times = (f"{t * scale:,.{2 if t * scale < 10 else 0}f} {unit}" for t in (ours, theirs))
+    print("| " + " | ".join([name, *times, f"{theirs / ours:.1f}×", *more]) + " |", flush=True)
+
+
+def operations(function):
+    """The floating-point operations of a call's matrix products and convolutions."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        function()
+    return counter.get_total_flops()
+
+
+def matrix_rate():
+    """Operations a second in a large float32 matrix product."""
+    import torch
+
+    from fsz.engine.device import choose_device
+
+    matrix = torch.randn(2048, 2048, device=choose_device("auto"))
+    return 2 * 2048**3 / median_seconds(lambda: matrix @ matrix, 5)
 
 
 def plan_of(**options):

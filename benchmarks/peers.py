@@ -1,12 +1,16 @@
 """EasyFSL and learn2learn, set up as their own examples set them up."""
 
+import copy
+import sys
 import tempfile
 import zipfile
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 import torch
 from PIL import Image
 from torch import nn
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchvision import transforms
 
@@ -23,13 +27,138 @@ def easyfsl_loader(dataset, ways, shots, queries, episodes, workers=0):
     return DataLoader(dataset, batch_sampler=sampler, collate_fn=collate, num_workers=workers)
 
 
-def conv4(channels=1):
-    """The usual Conv-4. EasyFSL ships none."""
-    blocks = (
-        (nn.Conv2d(inputs, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2))
-        for inputs in (channels, 64, 64, 64)
-    )
-    return nn.Sequential(*(layer for block in blocks for layer in block), nn.Flatten())
+def conv4(channels=1, pooled=4, unpadded=0):
+    """The usual Conv-4, which gives maps. EasyFSL ships none."""
+    layers = []
+    for block, inputs in enumerate((channels, 64, 64, 64)):
+        layers += [nn.Conv2d(inputs, 64, 3, padding=int(block >= unpadded)), nn.BatchNorm2d(64)]
+        layers += [nn.ReLU(), *[nn.MaxPool2d(2)] * (block < pooled)]
+    return nn.Sequential(*layers)
+
+
+def flat_conv4():
+    return nn.Sequential(conv4(), nn.Flatten())
+
+
+def easyfsl_method(name, backbone, dim):
+    from easyfsl import methods
+    from easyfsl.modules import MultiHeadAttention
+
+    needs = {}
+    if name == "FEAT":
+        needs = {"attention_module": MultiHeadAttention(1, dim, dim, dim)}
+    elif name in ("MatchingNetworks", "RelationNetworks"):
+        needs = {"feature_dimension": dim}
+    return getattr(methods, name)(backbone, **needs).to(DEVICE)
+
+
+def episodes_of(dataset, ways, shots, queries):
+    """Support images, their labels, query images and their labels, without end."""
+    for episode in easyfsl_loader(dataset, ways, shots, queries, sys.maxsize):
+        yield [tensor.to(DEVICE) for tensor in episode[:4]]
+
+
+def stepper(model, losses):
+    """A function that takes one step of Adam on the losses that `losses()` yields."""
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+
+    def step():
+        optimizer.zero_grad()
+        for loss in losses():
+            loss.backward()
+        optimizer.step()
+
+    return step
+
+
+class Episodic:
+    """One of EasyFSL's methods."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def logits(self, support, labels, query):
+        self.model.process_support_set(support, labels)
+        return self.model(query)
+
+    def trainer(self, episodes, count=1):
+        def losses():
+            self.model.train()
+            for *inputs, labels in islice(episodes, count):
+                yield cross_entropy(self.logits(*inputs), labels) / count
+
+        return stepper(self.model, losses)
+
+    @torch.no_grad()
+    def predict(self, *inputs):
+        self.model.eval()
+        return self.logits(*inputs).argmax(1)
+
+
+class Meta(Episodic):
+    """learn2learn's `maml`, `fomaml`, `meta-sgd` or `anil`."""
+
+    def __init__(self, name, dim, ways, steps, lr):
+        from learn2learn.algorithms import MAML, MetaSGD
+
+        head = nn.Linear(dim, ways)
+        self.fixed = flat_conv4() if name == "anil" else nn.Identity()
+        adapted = head if name == "anil" else nn.Sequential(flat_conv4(), head)
+        self.meta = (MetaSGD if name == "meta-sgd" else MAML)(adapted, lr, name == "fomaml")
+        self.model, self.steps = nn.ModuleList([self.fixed, self.meta]).to(DEVICE), steps
+
+    def logits(self, support, labels, query, testing=False):
+        learner = self.meta.clone()
+        with torch.set_grad_enabled(not testing):
+            support = self.fixed(support)
+        for _ in range(self.steps):
+            learner.adapt(cross_entropy(learner(support), labels), first_order=testing or None)
+        with torch.set_grad_enabled(not testing):
+            return learner(self.fixed(query))
+
+    def predict(self, *inputs):
+        return self.logits(*inputs, testing=True).argmax(1)
+
+
+class Reptile(Meta):
+    """learn2learn has it as an example: a copy of the network takes plain steps."""
+
+    def adapted(self, support, labels):
+        learner = copy.deepcopy(self.meta.module)
+        optimizer = torch.optim.SGD(learner.parameters(), self.meta.lr)
+        for _ in range(self.steps):
+            optimizer.zero_grad()
+            cross_entropy(learner(support), labels).backward()
+            optimizer.step()
+        return learner
+
+    def trainer(self, episodes, count=1):
+        def no_losses():
+            for support, labels, *_ in islice(episodes, count):
+                moved = self.adapted(support, labels).parameters()
+                for weight, target in zip(self.model.parameters(), moved, strict=True):
+                    change = (weight - target).detach() / count
+                    weight.grad = change if weight.grad is None else weight.grad + change
+            return ()
+
+        return stepper(self.model, no_losses)
+
+    def predict(self, support, labels, query):
+        learner = self.adapted(support, labels)
+        with torch.no_grad():
+            return learner(query).argmax(1)
+
+
+def classical_trainer(dataset, dim, batch):
+    """The plain loop with which EasyFSL's notebook pretrains a backbone."""
+    model = nn.Sequential(flat_conv4(), nn.Linear(dim, max(dataset.labels) + 1)).to(DEVICE)
+    batches = chain.from_iterable(repeat(DataLoader(dataset, batch, True, drop_last=True)))
+
+    def losses():
+        images, labels = next(batches)
+        yield cross_entropy(model(images.to(DEVICE)), labels.to(DEVICE))
+
+    return stepper(model, losses)
 
 
 class Characters(Dataset):

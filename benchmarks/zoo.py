@@ -1,168 +1,169 @@
-"""Every method's speed, beside a peer where one has it: python benchmarks/zoo.py [PART...]
+"""Times every method's training and evaluation from images, beside a peer where one has it.
 
-heads      evaluation on cached 512-d features, against EasyFSL
-steps      a training step and an evaluated episode of every method, at 28 and 84 px
-interface  a whole small run through the command line and through Python
+Both sides get the same networks, episode shapes, step counts and allocator settings, and the
+peer gets its images as tensors in memory. Then a whole run is timed through the command line and
+through Python.
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from functools import cache, partial
 
-from evaluation import SIZES, clusters
-from harness import header, in_own_process, median_seconds, plan_of, row, trainer_of
+from harness import header, in_own_process, median_seconds, plan_of, seconds_each, trainer_of
+from heads import HEADS
 
-WAYS = (5, 50)
-TUNED = {"name": "tuned", "lr": 1e-4, "scale": 1}
-UNSHIFTED = {"sharpness": 1, "score_shifted": False}
-# EasyFSL's class, and our head with that class's default hyperparameters.
-HEADS = {
-    "SimpleShot": {"name": "cosine"},
-    "MatchingNetworks": {"name": "matching", "scale": 1, "normalise": "support"},
-    "FEAT": {"name": "feat"},
-    "Finetune": TUNED | {"steps": 200},
-    "BDCSPN": {"name": "bd-cspn", "top": 0} | UNSHIFTED,
-    "LaplacianShot": {"name": "laplacian"} | UNSHIFTED,
-    "TIM": TUNED | {"steps": 50, "scale": 10, "entropy": 0.1, "marginal": 1},
-    "PTMAP": {"name": "pt-map", "steps": 10},
-    "TransductiveFinetuning": TUNED
-    | {"metric": "euclidean", "steps": 25, "lr": 5e-5, "entropy": 1},
-    "RelationNetworks": {"name": "relation"},
+SHOTS, TRAINING_QUERIES, QUERIES, EPISODES, BATCH = 5, 5, 15, 600, 128
+INNER = {"steps": 3, "test_steps": 3, "lr": 0.1, "clip": 0, "statistics": "batch"}
+LEARN2LEARN = ("maml", "fomaml", "meta-sgd", "anil", "reptile")
+EASYFSL = {
+    "protonet": "PrototypicalNetworks",
+    "relationnet": "RelationNetworks",
+    "matching": "MatchingNetworks",
+    "feat": "FEAT",
+    "simpleshot": "SimpleShot",
+    "finetune-head": "Finetune",
+    "bd-cspn": "BDCSPN",
+    "laplacianshot": "LaplacianShot",
+    "tim": "TIM",
+    "pt-map": "PTMAP",
 }
-MAP = (64, 5, 5)
+SAMPLED_CLASSES = 60
+SECONDS_A_FIGURE = 0.3
 
 
-def seconds_each(evaluate, budget=0.5, count=1):
-    """Seconds an episode, from as many episodes as take about `budget` seconds."""
-    while (spent := median_seconds(partial(evaluate, count), 1, warm_up=0)) < budget:
-        count = max(2 * count, int(count * 1.2 * budget / spent))
-    return spent / count
+def planned(method, ways, size, meta_batch):
+    """The method with its peer's hyperparameters, training on episodes of these ways."""
+    settings = {}
+    if method in LEARN2LEARN:
+        settings = {"adapter": INNER, "head.start": "zero", "train.episodes": meta_batch}
+    elif head := HEADS.get(EASYFSL.get(method)):
+        settings = {"head": head | ({"reads": SHOTS * ways} if method == "matching" else {})}
+    if "train" in stages_of(method):
+        queries = 1 if method == "reptile" else TRAINING_QUERIES
+        settings["train"] = {"ways": ways, "shots": SHOTS, "queries": queries, "augment": 0}
+        if stages_of(method)["train"] == "episodic":
+            settings["train.rotate_roles"] = False
+    return plan_of(method=method, set=settings, ways=ways, image_size=size)
 
 
-def unit_features(name):
-    classes, images, dim = SIZES[0]
-    vectors, labels = clusters(
-        classes,
-        40 if name == "RelationNetworks" else images,
-        1600 if name == "RelationNetworks" else dim,
-    )
-    vectors = abs(vectors + 1)
-    return vectors / (vectors**2).sum(1, keepdims=True) ** 0.5, labels
+@cache
+def stages_of(method):
+    stages = plan_of(method=method).recipe.stages
+    return {stage.learner.key: stage.learner.name for stage in stages}
 
 
-def fsz_heads(name):
-    import torch
+def each_call(function):
+    """The first call is a warm-up, unless it is long enough not to need one."""
+    if (first := median_seconds(function, 1, warm_up=0)) > 5 * SECONDS_A_FIGURE:
+        return first
+    return median_seconds(function, max(1, round(SECONDS_A_FIGURE / first)), warm_up=0)
 
-    import fsz
+
+def ours(method, ways, size, meta_batch):
+    """Seconds for a training step, and for the evaluation with its embedding."""
     from fsz.engine.evaluator import Evaluator
 
-    fsz.tune_allocator()
-    data, seconds = fsz.Features(*unit_features(name)), []
-    for ways in WAYS:
-        head = HEADS[name] | ({"reads": 5 * ways} if name == "MatchingNetworks" else {})
-        settings = {"head": head, "transforms": ["power"] * (name == "PTMAP")}
-        maps = {"backbone": torch.nn.Unflatten(1, MAP)} if name == "RelationNetworks" else {}
-        plan = plan_of(
-            method="protonet", set=settings, dataset=data, split="all", ways=ways, steps=0, **maps
-        )
-        evaluator = Evaluator(plan.model.to(plan.device), plan.test, plan.device)
-        evaluator.bank.fetch(slice(None))
-        seconds.append(seconds_each(partial(evaluator.episodes, plan.shape, seed=0)))
-    return seconds
+    plan = planned(method, ways, size, meta_batch)
+    step = each_call(trainer_of(plan).step)
+    sample = plan.test.thinned(max(ways, SAMPLED_CLASSES if size < 84 else 0), SHOTS + QUERIES)
+    evaluator = Evaluator(plan.model.to(plan.device), sample, plan.device)
+    embedding = median_seconds(partial(evaluator.bank.fetch, slice(None)), 1, warm_up=0)
+    episode = seconds_each(partial(evaluator.episodes, plan.shape, seed=0), SECONDS_A_FIGURE)
+    return step, embedding * len(plan.test) / len(sample) + EPISODES * episode
 
 
-def easyfsl_heads(name):
-    import torch
-    from easyfsl import methods
-    from easyfsl.datasets import FeaturesDataset
-    from easyfsl.modules import MultiHeadAttention
-    from easyfsl.utils import evaluate
-
+def theirs(method, ways, size, meta_batch):
     import peers
 
-    vectors, labels = unit_features(name)
-    vectors = torch.from_numpy(vectors)
-    vectors = vectors.view(-1, *MAP) if name == "RelationNetworks" else vectors
-    dataset, dim = FeaturesDataset(labels.tolist(), vectors, []), vectors.shape[1]
-    needs = {
-        "FEAT": {"attention_module": MultiHeadAttention(1, dim, dim, dim)},
-        **dict.fromkeys(("MatchingNetworks", "RelationNetworks"), {"feature_dimension": dim}),  # noqa: RUF024
-    }
-    model = getattr(methods, name)(**needs.get(name, {})).to(peers.DEVICE)
-
-    def run(ways, count):
-        evaluate(model, peers.easyfsl_loader(dataset, ways, 5, 15, count), peers.DEVICE, False)
-
-    # Building a loader is left out, as building our evaluator is.
-    setup = median_seconds(lambda: peers.easyfsl_loader(dataset, 5, 5, 15, 1), 3)
-    return [seconds_each(lambda n, w=ways: run(w, n), 0.5 + 50 * setup) for ways in WAYS]
-
-
-def all_of(side):
-    return {name: globals()[side](name) for name in HEADS}
+    dataset, dim = images(size), 64 * (size // 16) ** 2
+    if method in LEARN2LEARN:
+        kind = peers.Reptile if method == "reptile" else peers.Meta
+        peer = kind(method, dim, ways, INNER["steps"], INNER["lr"])
+    elif method == "relationnet":
+        backbone = peers.conv4(pooled=2, unpadded=2)
+        peer = peers.Episodic(peers.easyfsl_method(EASYFSL[method], backbone, 64))
+    elif method in EASYFSL:
+        peer = peers.Episodic(peers.easyfsl_method(EASYFSL[method], peers.flat_conv4(), dim))
+    else:
+        return None, None
+    if "train" in stages_of(method):
+        episodes = peers.episodes_of(dataset, ways, SHOTS, TRAINING_QUERIES)
+        step = peer.trainer(episodes, meta_batch if method in LEARN2LEARN else 1)
+    else:
+        step = peers.classical_trainer(dataset, dim, BATCH)
+    tests = peers.episodes_of(dataset, ways, SHOTS, QUERIES)
+    return each_call(step), EPISODES * each_call(lambda: peer.predict(*next(tests)[:3]))
 
 
-def matrix_rate():
-    import torch
+@cache
+def images(size):
+    import peers
 
-    matrix = torch.randn(2048, 2048)
-    return 2 * 2048**3 / median_seconds(lambda: matrix @ matrix, 3) / 1e9
-
-
-def heads():
-    header("A 5-shot episode", "fsz", "EasyFSL", "Ratio")
-    ours, theirs = (in_own_process(all_of, side=side) for side in ("fsz_heads", "easyfsl_heads"))
-    for name in HEADS:
-        for ways, *seconds in zip(WAYS, ours[name], theirs[name], strict=True):
-            row(f"{name}, {ways}-way", *seconds, "ms")
-    print(f"\nA large float32 matrix product runs at {matrix_rate():.0f} GFLOP/s.\n")
+    subset = plan_of(method="protonet", image_size=size).train
+    return peers.InMemory(subset.thinned(SAMPLED_CLASSES, SHOTS + QUERIES))
 
 
-def steps():
+def timed(side, methods, **cell):
     import fsz
-    from fsz.engine.evaluator import Evaluator
-    from fsz.registry import Registry
 
     fsz.tune_allocator()
-    sizes = (28, 84)
+    return [globals()[side](method, **cell) for method in methods]
+
+
+def cells_of(own, peer, scale):
+    def shown(seconds):
+        return f"{seconds * scale:,.{1 if seconds * scale < 100 else 0}f}"
+
+    return [shown(own), shown(peer), f"{peer / own:.1f}×"] if peer else [shown(own), "", ""]
+
+
+def compare(methods, ways, size, meta_batch):
     header(
-        "Method",
-        *(f"{what}, {size} px (ms)" for size in sizes for what in ("Step", "5-way episode")),
+        f"{ways}-way, {size} px",
+        *("Step (ms)", "Peer", "Ratio", f"{EPISODES} episodes (s)", "Peer", "Ratio"),
     )
-    for method in (name for name in Registry().names("methods") if name != "classifier"):
-        cells = []
-        for size in sizes:
-            plan = plan_of(method=method, image_size=size)
-            step = median_seconds(trainer_of(plan).step, 1, warm_up=size == 28)
-            evaluator = Evaluator(plan.model.to(plan.device), plan.test.thinned(5, 20), plan.device)
-            evaluator.bank.fetch(slice(None))
-            batch = 32 if evaluator.bank.embedded and not plan.model.needs_maps else 1
-            cells += [
-                step,
-                seconds_each(partial(evaluator.episodes, plan.shape, seed=0), 0.1, batch),
-            ]
-        print(
-            f"| {method} | " + " | ".join(f"{1000 * cell:,.2f}" for cell in cells) + " |",
-            flush=True,
-        )
+    cell = {"methods": methods, "ways": ways, "size": size, "meta_batch": meta_batch}
+    sides = (in_own_process(timed, side=side, **cell) for side in ("ours", "theirs"))
+    for method, own, peer in zip(methods, *sides, strict=True):
+        cells = [*cells_of(own[0], peer[0], 1000), *cells_of(own[1], peer[1], 1)]
+        print(f"| `{method}` | " + " | ".join(cells) + " |")
+    print(flush=True)
 
 
-def interface():
-    header("An untrained 50-way run, images decoded", "Seconds")
-    plan_of(method="protonet")
-    python = "import fsz, sys; fsz.run('mahinet', ways=50, steps=0, out=sys.argv[1])"
-    for name, arguments in (
-        ("fsz run", "-m fsz run --method mahinet --ways 50 --steps 0 --out".split()),  # noqa: SIM905
+def interfaces():
+    header("Untrained MahiNet, 600 episodes", "5-way (s)", "50-way (s)")
+    python = "import fsz, sys; fsz.run('mahinet', steps=0, ways=sys.argv[2], out=sys.argv[4])"
+    for name, start in (
+        ("fsz run", ["-m", "fsz", "run", "--method", "mahinet", "--steps", "0"]),
         ("fsz.run", ["-c", python]),
     ):
-        with tempfile.TemporaryDirectory() as out:
-            started = time.perf_counter()
-            subprocess.run([sys.executable, *arguments, out], check=True, capture_output=True)
-            print(f"| `{name}` | {time.perf_counter() - started:.1f} |")
+        seconds = []
+        for ways in ("5", "50"):
+            with tempfile.TemporaryDirectory() as out:
+                started = time.perf_counter()
+                command = [sys.executable, *start, "--ways", ways, "--out", out]
+                subprocess.run(command, check=True, capture_output=True)
+                seconds.append(f"{time.perf_counter() - started:.1f}")
+        print(f"| `{name}` | " + " | ".join(seconds) + " |")
+
+
+def main():
+    from fsz.registry import Registry
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("methods", nargs="*", help="all by default")
+    parser.add_argument("--cells", nargs="*", default=["5x28", "50x28", "5x84"], metavar="WAYSxPX")
+    parser.add_argument("--meta-batch", type=int, default=1, help="episodes a step, for MAML's kin")
+    options = parser.parse_args()
+    every = [name for name in Registry().names("methods") if name != "classifier"]
+    for cell in options.cells:
+        compare(options.methods or every, *map(int, cell.split("x")), options.meta_batch)
+    if not options.methods:
+        interfaces()
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("heads", "steps", "interface"):
-        {"heads": heads, "steps": steps, "interface": interface}[part]()
+    main()

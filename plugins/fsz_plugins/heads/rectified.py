@@ -29,6 +29,14 @@ def rectify(query: Tensor, task: fsz.Task, sharpness: float, top: int) -> tuple[
     return query, total / (own.sum(2) + weights.sum(2)).unsqueeze(2)
 
 
+def _nearest_others(points: Tensor, count: int) -> Tensor:
+    """`[E, Q, D]` to indices `[E, Q, count]`."""
+    # -‖x - y‖² / 2 without x's own length, which changes no ranking, and without a second matrix.
+    closeness = points @ points.mT
+    closeness -= closeness.diagonal(dim1=1, dim2=2).unsqueeze(1) / 2
+    return closeness.topk(count + 1).indices[..., 1:]  # the first is itself
+
+
 class BdCspn(fsz.Head):
     transductive = True
 
@@ -65,8 +73,7 @@ class LaplacianShot(fsz.Head):
         scored = shifted if self.score_shifted else query
         logits = unary = -fsz.squared_distances(scored, centres).mT  # [E, W, Q]
         count = min(self.neighbours, query.shape[1] - 1)
-        apart = fsz.squared_distances(query.detach(), query.detach()).mT
-        nearest = apart.topk(count + 1, largest=False).indices[..., 1:]  # the first is itself
+        nearest = _nearest_others(query.detach(), count)
         places = nearest.mT.flatten(1).unsqueeze(1).expand(-1, unary.shape[1], -1)
         for _ in range(self.steps if count else 0):
             votes = logits.softmax(1).gather(2, places).unflatten(2, (count, -1)).sum(2)
