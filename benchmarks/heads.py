@@ -26,7 +26,7 @@ HEADS = {
     "BDCSPN": {"name": "bd-cspn", "top": 0} | UNSHIFTED,
     "LaplacianShot": {"name": "laplacian"} | UNSHIFTED,
     "TIM": TUNED | {"steps": 50, "scale": 10, "entropy": 0.1, "marginal": 1},
-    "PTMAP": {"name": "pt-map", "steps": 10},
+    "PTMAP": {"name": "pt-map", "steps": 10, "centred": False},
     "TransductiveFinetuning": TUNED
     | {"metric": "euclidean", "steps": 25, "lr": 5e-5, "entropy": 1},
     "RelationNetworks": {"name": "relation"},

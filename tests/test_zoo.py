@@ -18,6 +18,7 @@ from fsz.data.episodes import Sampler
 from fsz.engine.evaluator import Evaluator
 from fsz_plugins import prototypes
 from fsz_plugins.heads.dn4 import Dn4
+from fsz_plugins.heads.pt_map import PtMap
 from fsz_plugins.heads.ridge import Ridge
 from fsz_plugins.heads.tuned import Tuned
 from test_equations import DIM, MAP, episode, randomised, table
@@ -42,7 +43,7 @@ PAIRS = {
         lambda: peer.LaplacianShot(feature_normalization=2),
     ),
     "pt-map": (
-        {"name": "pt-map", "steps": 10},
+        {"name": "pt-map", "steps": 10, "centred": False},
         ["l2", "power"],
         lambda: peer.PTMAP(feature_normalization=2),
     ),
@@ -137,6 +138,23 @@ def test_r2d2_is_ridge_regression(shots):
     targets = np.repeat(np.eye(3), shots, 0)
     expected = RidgeRegression(1.0, fit_intercept=False).fit(support, targets).predict(query[0])
     assert_close(Ridge(1.0, 1.0).double()(query, task)[0], torch.from_numpy(expected))
+
+
+def test_pt_map_is_its_papers_algorithm():
+    query, classes, task = episode([2, 4, 3], prototypes.Mean())
+    support = torch.stack([shot for shots in classes for shot in shots])
+    support, points = (F.normalize(each - each.mean(0)) for each in (support, query[0]))
+    known = torch.eye(3).double().repeat_interleave(torch.tensor([2, 4, 3]), 0)
+    centres = known.T @ support / known.sum(0)[:, None]
+    for _ in range(6):
+        plan = (-2 * torch.cdist(points, centres) ** 2).exp()
+        for _ in range(200):
+            plan = plan / plan.sum(0) * len(points) / 3
+            plan = plan / plan.sum(1, keepdim=True)
+        shares = torch.cat([known, plan])
+        means = shares.T @ torch.cat([support, points]) / shares.sum(0)[:, None]
+        centres = centres + 0.2 * (means - centres)
+    assert_close(PtMap(2, 0.2, 5, 200)(query, task)[0].softmax(1), plan)
 
 
 def test_dn4_sums_the_nearest_descriptors():

@@ -1,16 +1,25 @@
 """The MAP step of PT-MAP (Hu, Gripon and Pateux 2021, Algorithm 1)."""
 
+from types import MappingProxyType
+
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
+from torch.nn import functional as F
 
 import fsz
+from fsz_plugins.heads.rectified import support_mean
 
 
 class PtMap(fsz.Head):
-    """Shares the queries out evenly by optimal transport, and moves the class centres to match."""
+    """Shares the queries out evenly by optimal transport, and moves the class centres to match.
+
+    `centred` is the paper's trans-mean subtraction: the support set and the queries each lose their
+    own mean, and return to unit length.
+    """
 
     transductive = True
+    former_defaults = MappingProxyType({"centred": False})
 
     def __init__(
         self,
@@ -18,19 +27,20 @@ class PtMap(fsz.Head):
         lr: PositiveFloat = 0.2,
         steps: NonNegativeInt = 20,
         sinkhorn_steps: PositiveInt = 20,
+        centred: bool = True,
     ) -> None:
         super().__init__()
-        self.sharpness, self.lr, self.steps, self.sinkhorn_steps = (
-            sharpness,
-            lr,
-            steps,
-            sinkhorn_steps,
-        )
+        self.sharpness, self.lr, self.centred = sharpness, lr, centred
+        self.steps, self.sinkhorn_steps = steps, sinkhorn_steps
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
+        support, centres = task.support, fsz.masked_mean(task.slots, task.slot_mask)
+        if self.centred:
+            query = F.normalize(query - query.mean(1, keepdim=True), dim=2)
+            support = F.normalize(support - support_mean(task).unsqueeze(1), dim=3)
+            centres = fsz.masked_mean(support, task.mask)
         shots = task.mask.sum(2, keepdim=True)
-        support = fsz.masked_mean(task.support, task.mask) * shots
-        centres = fsz.masked_mean(task.slots, task.slot_mask)
+        support = fsz.masked_mean(support, task.mask) * shots
         each = query.shape[1] / centres.shape[1]
         # The log of each class's Sinkhorn factor. A step starts from the last one's.
         offsets = torch.zeros_like(centres[..., :1])

@@ -8,14 +8,18 @@ import fsz
 from fsz_plugins.heads.metric import cosines
 
 
+def support_mean(task: fsz.Task) -> Tensor:
+    """The mean of all the shots of each episode, `[E, 1, D]`."""
+    return fsz.masked_mean(task.support.flatten(1, 2)[:, None], task.mask.flatten(1)[:, None])
+
+
 def rectify(query: Tensor, task: fsz.Task, sharpness: float, top: int) -> tuple[Tensor, Tensor]:
     """The queries, shifted onto the support set's mean, and prototypes that they help to form.
 
     Each class takes the `top` most confident queries that it wins, or all of them if that is 0.
     """
     centres = fsz.masked_mean(task.slots, task.slot_mask)
-    middle = fsz.masked_mean(task.support.flatten(1, 2)[:, None], task.mask.flatten(1)[:, None])
-    query = query + (middle - query.mean(1, keepdim=True))
+    query = query + (support_mean(task) - query.mean(1, keepdim=True))
     similar = cosines(query, centres).mT  # [E, W, Q]
     won = similar == similar.amax(1, keepdim=True)
     weights = (sharpness * (similar - 1)).exp() * won
