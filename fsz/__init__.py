@@ -18,7 +18,7 @@ _LAZY = {
     "fsz.report.figure": ("Figure",),
     "fsz.report.writing": ("write_report",),
     "fsz.data.tree": ("is_image", "is_zip", "walk", "zip_members"),
-    "fsz.engine.device": ("working_bytes",),
+    "fsz.engine.device": ("images_per_batch", "working_bytes"),
     "fsz.engine.learner": ("Learner", "TrainingData"),
     "fsz.engine.model": ("Model",),
     "fsz.engine.runner": ("run",),
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from fsz.data.summary import data_info
     from fsz.data.tree import is_image, is_zip, walk, zip_members
     from fsz.engine.classifier import Classifier
-    from fsz.engine.device import working_bytes
+    from fsz.engine.device import images_per_batch, working_bytes
     from fsz.engine.export import export
     from fsz.engine.grid import Comparison, compare
     from fsz.engine.learner import Learner, TrainingData

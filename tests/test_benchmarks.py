@@ -221,6 +221,17 @@ def test_tiered_imagenet_reads_alike_from_folders_and_pickles(monkeypatch):
     assert loaded("tiered-imagenet", "a") == loaded("tiered-imagenet", "b")
 
 
+def test_mcfs_imagenet_draws_the_same_images_from_any_layout(monkeypatch):
+    miniature(monkeypatch, imagenet.McfsImageNet, [f"g: [{', '.join(IDS)}]"], _IMAGES=3)
+    for way, wnid in enumerate(IDS):
+        for number in range(2 + 3 * way):
+            put(f"folders/{wnid}/{wnid}_{number}.JPEG", png(10 * way + number))
+            put(f"flat/{wnid}_{number}.png", png(10 * way + number))
+    assert loaded("mcfs-imagenet", "folders") == loaded("mcfs-imagenet", "flat")
+    drawn = imagenet.McfsImageNet(Path("flat")).samples()
+    assert Counter(sample.label for sample in drawn) == dict(zip(IDS, [2, 3, 3], strict=True))
+
+
 @pytest.mark.parametrize(
     ("kind", "sizes", "coarse"),
     [

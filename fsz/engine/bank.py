@@ -15,14 +15,12 @@ from torch import Tensor
 
 from fsz import progress
 from fsz.data.dataset import Subset
-from fsz.engine.device import inference, resident_bytes, upload, working_bytes
+from fsz.engine.device import images_per_batch, inference, resident_bytes, upload
 from fsz.engine.model import Model
 from fsz.engine.recipe import identity
 from fsz.engine.tensors import tensor_digest
 from fsz.files import cache_dir, digest, locked
 from fsz.provenance import engine_digest
-
-_ACTIVATION_BYTES_PER_PIXEL = 512
 
 
 class Bank:
@@ -45,11 +43,6 @@ class Bank:
 def as_input(rows: Tensor) -> Tensor:
     """A store's rows as a backbone takes them. Images come out channels-last at no cost."""
     return rows.permute(0, 3, 1, 2) / 255 if rows.dtype == torch.uint8 else rows
-
-
-def images_per_batch(image_shape: tuple[int, ...], device: torch.device) -> int:
-    pixels = math.prod(image_shape[1:])
-    return min(8192, max(8, working_bytes(device) // (pixels * _ACTIVATION_BYTES_PER_PIXEL)))
 
 
 class ImageBank(Bank):

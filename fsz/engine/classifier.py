@@ -17,8 +17,8 @@ from fsz.data.memory import as_picture, as_vectors
 from fsz.data.source import Sample
 from fsz.data.store import Index
 from fsz.data.user import UserFiles
-from fsz.engine.bank import as_input, images_per_batch
-from fsz.engine.device import choose_device, inference, upload
+from fsz.engine.bank import as_input
+from fsz.engine.device import choose_device, images_per_batch, inference, upload
 from fsz.engine.model import Model
 from fsz.engine.plan import own_image_size, resolve
 from fsz.engine.support import SupportSet

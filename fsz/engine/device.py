@@ -1,5 +1,6 @@
 """What differs between devices: choice, memory, precision and seeding."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from fsz.files import digest
 _CPU_WORKING_BYTES = 16 << 20  # what stays in the processor's cache
 _CPU_RESIDENT_BYTES = 1 << 30
 _LARGEST_WORKING_BYTES = 4 << 30
+_ACTIVATION_BYTES_PER_PIXEL = 512
 
 
 def choose_device(name: str) -> torch.device:
@@ -38,6 +40,12 @@ def working_bytes(device: torch.device) -> int:
     """What the tensors of one batch may take."""
     free = _free_bytes(device)
     return _CPU_WORKING_BYTES if free is None else min(free // 8, _LARGEST_WORKING_BYTES)
+
+
+def images_per_batch(image_shape: tuple[int, ...], device: torch.device) -> int:
+    """How many images of the shape `[C, H, W]` to embed at once."""
+    pixels = math.prod(image_shape[1:])
+    return min(8192, max(8, working_bytes(device) // (pixels * _ACTIVATION_BYTES_PER_PIXEL)))
 
 
 def resident_bytes(device: torch.device) -> int:

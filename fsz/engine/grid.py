@@ -46,11 +46,14 @@ class Job:
     """One cell of a grid for one training seed. At most one of its last three fields is set."""
 
     options: RunOptions
-    label: str
     result: Result | None = None
     impossible: str | None = None
     """Why the dataset cannot fill this episode."""
     error: Exception | None = None
+
+    @property
+    def label(self) -> str:
+        return label_of(self.options)
 
     def end(self, outcome: Result | Exception) -> None:
         if isinstance(outcome, Result):
@@ -206,7 +209,7 @@ def _expand(grid: dict[str, Any]) -> Comparison:
         for seed in [0] if own.get("checkpoint") else range(first_seed, first_seed + seeds):
             for ways, shots in shapes or itertools.product(*sides):
                 cell = {"ways": ways, "shots": shots, "train_seed": seed, "label": label}
-                jobs.append(Job(RunOptions.parse(own | cell), label))
+                jobs.append(Job(RunOptions.parse(own | cell)))
     if twice := {label for label in labels if labels.count(label) > 1}:
         raise InputError(f"'{min(twice)}' is in the comparison twice. Remove or label one.")
     if baseline and baseline not in labels:

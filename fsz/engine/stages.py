@@ -114,9 +114,12 @@ class Training:
                 model.load_state_dict(found[0])
                 return StageRecord(**found[1] | {"name": name, "reused": True})
             record = train(path.with_suffix(".resume"))
-            if ranks.rank() == 0:
+
+            def save() -> None:
                 save_tensors(path, model.state_dict(), record.model_dump())
                 path.with_suffix(".resume").unlink(missing_ok=True)
+
+            ranks.from_first(save)
         return record
 
     def _validator(self, learner: Learner, model: Model) -> Callable[[], float] | None:

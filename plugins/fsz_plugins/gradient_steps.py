@@ -14,7 +14,6 @@ import fsz
 from fsz_plugins.batch_statistics import Moments, using
 
 Weights = dict[str, Tensor]
-_QUERY_BYTES_PER_PIXEL = 512
 
 
 class _Bound(nn.Module):
@@ -226,9 +225,8 @@ class GradientSteps(fsz.Adapter):
         if self.statistics == "batch":
             with using(images.new_ones(len(images)), []):
                 return model.embed(images)[None]
-        room = fsz.working_bytes(images.device) // _QUERY_BYTES_PER_PIXEL
         features = []
-        for chunk in images.split(max(16, room // images[0, 0].numel())):
+        for chunk in images.split(fsz.images_per_batch(images.shape[1:], images.device)):
             with nullcontext() if self.statistics == "running" else using(None, statistics):
                 features.append(model.embed(chunk))
         return torch.cat(features)[None]
