@@ -33,6 +33,11 @@ def test_a_blank_image_stays_blank():
     assert not centred(torch.zeros(1, 3, 64, 64)).any()
 
 
+def test_dark_ink_on_light_paper_gives_the_same_features():
+    net = InkNet(CONTEXT, width=4).eval()
+    assert_close(net(0.9 - 0.8 * character()), net(0.8 * character()))
+
+
 def test_the_views_are_the_eight_turns_and_mirrors():
     one, eight = (InkNet(CONTEXT, width=4, views=views).eval() for views in (1, 8))
     eight.load_state_dict(one.state_dict())

@@ -44,6 +44,12 @@ def awkward(tmp_path_factory):
     return root / "runs"
 
 
+def test_a_baseline_keeps_its_name_when_options_lengthen_its_label():
+    options = {"dataset": features(), "split": "all", "steps": 0, "episodes": 2}
+    done = fsz.compare(["matching", "protonet"], baseline="protonet", **options)
+    assert arrange(done.results, outline=done.outline)[0].baseline == "protonet [steps=0]"
+
+
 def test_a_grid_trains_once_a_seed_and_never_repeats_a_cell(photos, monkeypatch):
     trainings, original = [], Trainer.run
     monkeypatch.setattr(Trainer, "run", lambda self: trainings.append(1) or original(self))

@@ -213,5 +213,9 @@ def _expand(grid: dict[str, Any]) -> Comparison:
     if twice := {label for label in labels if labels.count(label) > 1}:
         raise InputError(f"'{min(twice)}' is in the comparison twice. Remove or label one.")
     if baseline and baseline not in labels:
-        raise unknown("baseline", baseline, labels)
+        # Options such as --steps add to every label, and the plain name must still serve.
+        named = {job.label for job in jobs if job.options.method == baseline}
+        if len(named) != 1:
+            raise unknown("baseline", baseline, labels)
+        baseline = named.pop()
     return Comparison(jobs, directory, Outline(title=title, baseline=baseline, order=labels))

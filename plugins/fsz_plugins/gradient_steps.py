@@ -131,6 +131,7 @@ class GradientSteps(fsz.Adapter):
     ) -> tuple[Weights, fsz.Task | None]:
         """The model's adapted weights, and the task if the head keeps weights of its own in it."""
         labels, weights = episode.support_labels(), self._adaptable(model)
+        # `lower` weights make the features; `upper` ones and the task's `own` make the logits.
         lower = {n: w for n, w in weights.items() if n.startswith("backbone.")}
         upper = {n: w for n, w in weights.items() if n not in lower}
         task = None

@@ -54,27 +54,34 @@ class Block(nn.Module):
         Pooling commutes with the activation, with a shift and with a positive scale. So wherever
         the moments are known beforehand, BatchNorm folds into the kernel and a late shift.
         """
-        episode, norm = batch_statistics.current.get(), self.norm
-        thin = self.conv.in_channels <= 3
+        episode = batch_statistics.current.get()
+        thin = self.conv.in_channels <= 3  # so that the moments are cheap to get from the input
         if episode and episode.real is not None and not thin:
-            sign = torch.ones_like(norm.weight).copysign(norm.weight.detach())
-            maps = self._convolve(x, sign)
-            mean, variance = moments(maps, episode.real)
-            scale, shift = self._affine(episode.of_next_layer(lambda _: (mean * sign, variance)))
-            return self.activation(
-                self.pool(maps) * per_channel(scale * sign, x) + per_channel(shift, x)
-            )
+            return self._measured_late(x, episode)
         if episode:
             found = episode.of_next_layer(lambda real: self._patch_moments(x, real))
         elif not self.training:
-            found = cast(Moments, (norm.running_mean, norm.running_var))
+            found = cast(Moments, (self.norm.running_mean, self.norm.running_var))
         elif thin and x.is_cpu:
             found = self._tracked(x)
         else:
-            return self.activation(self.pool(norm(self.conv(x))))
+            return self.activation(self.pool(self.norm(self.conv(x))))
         scale, shift = self._affine(found)
         pooled = self.pool(self._convolve(x, scale))
         return self.activation(pooled + per_channel(shift.to(pooled.dtype), x))
+
+    def _measured_late(self, x: Tensor, episode: batch_statistics.Statistics) -> Tensor:
+        """Only the scale's sign is known before the convolution, and pooling needs no more."""
+        sign = torch.ones_like(self.norm.weight).copysign(self.norm.weight.detach())
+        maps = self._convolve(x, sign)
+
+        def measure(real: Tensor) -> Moments:
+            mean, variance = moments(maps, real)
+            return mean * sign, variance
+
+        scale, shift = self._affine(episode.of_next_layer(measure))
+        scaled = self.pool(maps) * per_channel(scale * sign, x)
+        return self.activation(scaled + per_channel(shift, x))
 
     def _affine(self, found: Moments) -> tuple[Tensor, Tensor]:
         return affine(found, self.norm.weight, self.norm.bias, self.norm.eps)

@@ -15,6 +15,13 @@ _SPREAD = 0.36
 """The ink's standard deviation along an axis, as a share of half the side."""
 
 
+def bright_on_black(images: Tensor) -> Tensor:
+    """Inverts the images whose top and bottom edges are light, and takes away a grey ground."""
+    light = (images[:, :, :1] + images[:, :, -1:]).mean((1, 2, 3), keepdim=True) > 1
+    images = torch.where(light, 1 - images, images)
+    return images - images.amin((2, 3), keepdim=True)
+
+
 def centred(images: Tensor) -> Tensor:
     """Moves and scales `[N, C, H, W]`, bright on black, to one centre of mass, spread and size."""
     ink = images.sum(1) + 1e-6  # a blank image then counts as evenly inked
@@ -73,7 +80,7 @@ class InkNet(fsz.Backbone):
         return 2 * _SIDE  # enough to zoom in on a small character
 
     def forward(self, images: Tensor) -> Tensor:
-        view = centred(images)
+        view = centred(bright_on_black(images))
         if self.training:
             return self.layers(view).repeat(1, self.views) / self.views**0.5
         features = []
