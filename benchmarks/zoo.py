@@ -12,7 +12,16 @@ import tempfile
 import time
 from functools import cache, partial
 
-from harness import header, in_own_process, median_seconds, plan_of, seconds_each, trainer_of
+from harness import (
+    header,
+    in_own_process,
+    matrix_rate,
+    median_seconds,
+    operations,
+    plan_of,
+    seconds_each,
+    trainer_of,
+)
 from heads import HEADS
 
 SHOTS, TRAINING_QUERIES, QUERIES, EPISODES, BATCH = 5, 5, 15, 600, 128
@@ -59,20 +68,28 @@ def each_call(function):
     """The first call is a warm-up, unless it is long enough not to need one."""
     if (first := median_seconds(function, 1, warm_up=0)) > 5 * SECONDS_A_FIGURE:
         return first
-    return median_seconds(function, max(1, round(SECONDS_A_FIGURE / first)), warm_up=0)
+    return median_seconds(function, 5 if first < SECONDS_A_FIGURE else 2, warm_up=0)
 
 
 def ours(method, ways, size, meta_batch):
-    """Seconds for a training step, and for the evaluation with its embedding."""
+    """Seconds and operations: of a training step, and of the evaluation with its embedding."""
     from fsz.engine.evaluator import Evaluator
 
     plan = planned(method, ways, size, meta_batch)
-    step = each_call(trainer_of(plan).step)
+    step = trainer_of(plan).step
+    training = each_call(step), operations(step)
     sample = plan.test.thinned(max(ways, SAMPLED_CLASSES if size < 84 else 0), SHOTS + QUERIES)
-    evaluator = Evaluator(plan.model.to(plan.device), sample, plan.device)
-    embedding = median_seconds(partial(evaluator.bank.fetch, slice(None)), 1, warm_up=0)
-    episode = seconds_each(partial(evaluator.episodes, plan.shape, seed=0), SECONDS_A_FIGURE)
-    return step, embedding * len(plan.test) / len(sample) + EPISODES * episode
+
+    def embedded():
+        evaluator = Evaluator(plan.model.to(plan.device), sample, plan.device)
+        evaluator.bank.fetch(slice(None))
+        return evaluator
+
+    evaluate, share = partial(embedded().episodes, plan.shape, seed=0), len(sample) / len(plan.test)
+    seconds = median_seconds(embedded, 1, warm_up=0) / share
+    seconds += EPISODES * seconds_each(evaluate, SECONDS_A_FIGURE)
+    work = operations(embedded) / share + EPISODES * operations(partial(evaluate, 1))
+    return training, (seconds, work)
 
 
 def theirs(method, ways, size, meta_batch):
@@ -113,24 +130,24 @@ def timed(side, methods, **cell):
     return [globals()[side](method, **cell) for method in methods]
 
 
-def cells_of(own, peer, scale):
+def cells_of(own, peer, scale, rate):
     def shown(seconds):
         return f"{seconds * scale:,.{1 if seconds * scale < 100 else 0}f}"
 
-    return [shown(own), shown(peer), f"{peer / own:.1f}×"] if peer else [shown(own), "", ""]
+    seconds, work = own
+    ratio = f"{peer / seconds:.1f}×" if peer else ""
+    return [shown(seconds), ratio, f"{work / seconds / rate:.0%}"]
 
 
 def compare(methods, ways, size, meta_batch):
-    header(
-        f"{ways}-way, {size} px",
-        *("Step (ms)", "Peer", "Ratio", f"{EPISODES} episodes (s)", "Peer", "Ratio"),
-    )
+    beside, rate = ("Against the peer", "Of the matrix rate"), matrix_rate()
+    header(f"{ways}-way, {size} px", "Step (ms)", *beside, f"{EPISODES} episodes (s)", *beside)
     cell = {"methods": methods, "ways": ways, "size": size, "meta_batch": meta_batch}
     sides = (in_own_process(timed, side=side, **cell) for side in ("ours", "theirs"))
     for method, own, peer in zip(methods, *sides, strict=True):
-        cells = [*cells_of(own[0], peer[0], 1000), *cells_of(own[1], peer[1], 1)]
+        cells = [*cells_of(own[0], peer[0], 1000, rate), *cells_of(own[1], peer[1], 1, rate)]
         print(f"| `{method}` | " + " | ".join(cells) + " |")
-    print(flush=True)
+    print(f"\nThe matrix rate is {rate / 1e9:.0f} GFLOP/s.\n", flush=True)
 
 
 def interfaces():
