@@ -66,21 +66,33 @@ def row(name, ours, theirs, unit="s", *more):
 
 def operations(function):
     """The floating-point operations of a call's matrix products and convolutions."""
-    from torch.utils.flop_counter import FlopCounterMode
+    # torch's FlopCounterMode also hooks modules, which fails inside torch.func.grad.
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils.flop_counter import flop_registry
 
-    with FlopCounterMode(display=False) as counter:
+    counts = []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if count := flop_registry.get(operator.overloadpacket):
+                counts.append(count(*args, **(kwargs or {}), out_val=result))
+            return result
+
+    with Counter():
         function()
-    return counter.get_total_flops()
+    return sum(counts)
 
 
-def matrix_rate():
-    """Operations a second in a large float32 matrix product."""
+def matrix_rate(repeats=20):
+    """Operations a second in the fastest of several large float32 matrix products."""
     import torch
 
     from fsz.engine.device import choose_device
 
     matrix = torch.randn(2048, 2048, device=choose_device("auto"))
-    return 2 * 2048**3 / median_seconds(lambda: matrix @ matrix, 5)
+    product = partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
+    return 2 * 2048**3 / min(median_seconds(product, 1, warm_up=0) for _ in range(repeats))
 
 
 def plan_of(**options):

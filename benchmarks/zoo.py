@@ -14,7 +14,6 @@ from functools import cache, partial
 
 from harness import (
     header,
-    in_own_process,
     matrix_rate,
     median_seconds,
     operations,
@@ -87,7 +86,9 @@ def ours(method, ways, size, meta_batch):
 
     evaluate, share = partial(embedded().episodes, plan.shape, seed=0), len(sample) / len(plan.test)
     seconds = median_seconds(embedded, 1, warm_up=0) / share
-    seconds += EPISODES * seconds_each(evaluate, SECONDS_A_FIGURE)
+    # An inner loop on features costs the same for one episode as for a batch.
+    least = 32 if plan.model.adapter and plan.model.embeds_once else 1
+    seconds += EPISODES * seconds_each(evaluate, SECONDS_A_FIGURE, least)
     work = operations(embedded) / share + EPISODES * operations(partial(evaluate, 1))
     return training, (seconds, work)
 
@@ -123,13 +124,6 @@ def images(size):
     return peers.InMemory(subset.thinned(SAMPLED_CLASSES, SHOTS + QUERIES))
 
 
-def timed(side, methods, **cell):
-    import fsz
-
-    fsz.tune_allocator()
-    return [globals()[side](method, **cell) for method in methods]
-
-
 def cells_of(own, peer, scale, rate):
     def shown(seconds):
         return f"{seconds * scale:,.{1 if seconds * scale < 100 else 0}f}"
@@ -139,12 +133,15 @@ def cells_of(own, peer, scale, rate):
     return [shown(seconds), ratio, f"{work / seconds / rate:.0%}"]
 
 
-def compare(methods, ways, size, meta_batch):
-    beside, rate = ("Against the peer", "Of the matrix rate"), matrix_rate()
+def compare(methods, ways, size, meta_batch, rates):
+    """The sides take turns, so that a busy spell of the machine slows both."""
+    rows = {}
+    for method in methods:
+        rows[method] = [side(method, ways, size, meta_batch) for side in (ours, theirs)]
+        rates.append(matrix_rate(repeats=2))
+    beside, rate = ("Against the peer", "Of the matrix rate"), max(rates)
     header(f"{ways}-way, {size} px", "Step (ms)", *beside, f"{EPISODES} episodes (s)", *beside)
-    cell = {"methods": methods, "ways": ways, "size": size, "meta_batch": meta_batch}
-    sides = (in_own_process(timed, side=side, **cell) for side in ("ours", "theirs"))
-    for method, own, peer in zip(methods, *sides, strict=True):
+    for method, (own, peer) in rows.items():
         cells = [*cells_of(own[0], peer[0], 1000, rate), *cells_of(own[1], peer[1], 1, rate)]
         print(f"| `{method}` | " + " | ".join(cells) + " |")
     print(f"\nThe matrix rate is {rate / 1e9:.0f} GFLOP/s.\n", flush=True)
@@ -168,6 +165,7 @@ def interfaces():
 
 
 def main():
+    import fsz
     from fsz.registry import Registry
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -176,8 +174,10 @@ def main():
     parser.add_argument("--meta-batch", type=int, default=1, help="episodes a step, for MAML's kin")
     options = parser.parse_args()
     every = [name for name in Registry().names("methods") if name != "classifier"]
+    fsz.tune_allocator()
+    rates = [matrix_rate()]
     for cell in options.cells:
-        compare(options.methods or every, *map(int, cell.split("x")), options.meta_batch)
+        compare(options.methods or every, *map(int, cell.split("x")), options.meta_batch, rates)
     if not options.methods:
         interfaces()
 

@@ -16,6 +16,10 @@ import fsz.cli
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
 
+# Two workers share the cores, as do the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 ROOT = Path(__file__).parent.parent
 SMALL = {"backbone.width": 8}
 

@@ -30,7 +30,9 @@ def _print_result(result: "Result") -> None:
     line(f"{result.label} on {result.dataset} ({result.split}), {result.shape}{queries}")
     width, meaning = result.interval
     marked = ", transductive" if result.transductive else ""
-    line(f"Accuracy {result.accuracy:.2f}% ± {width:.2f}{marked}", "bold")
+    low, high = result.accuracy - width, result.accuracy + width
+    clipped = f" ({max(0, low):.2f} to {min(100, high):.2f})" if low < 0 or high > 100 else ""
+    line(f"Accuracy {result.accuracy:.2f}% ± {width:.2f}{clipped}{marked}", "bold")
     if width == result.ci95 and result.protocol == "episodic":
         scope = f"neither retraining nor images other than these {result.distinct_images:,}"
     else:

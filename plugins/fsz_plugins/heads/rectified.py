@@ -7,6 +7,8 @@ from torch import Tensor
 import fsz
 from fsz_plugins.heads.metric import cosines
 
+_GRAM_ROWS = 128
+
 
 def support_mean(task: fsz.Task) -> Tensor:
     """The mean of all the shots of each episode, `[E, 1, D]`."""
@@ -33,10 +35,21 @@ def rectify(query: Tensor, task: fsz.Task, sharpness: float, top: int) -> tuple[
     return query, total / (own.sum(2) + weights.sum(2)).unsqueeze(2)
 
 
+def _gram(points: Tensor) -> Tensor:
+    """`points @ points.mT`. It is symmetric, so the blocks below the diagonal are copied."""
+    episodes, count, _ = points.shape
+    gram = points.new_empty(episodes, count, count)
+    for start in range(0, count, _GRAM_ROWS):
+        rows = slice(start, start + _GRAM_ROWS)
+        gram[:, rows, start:] = block = points[:, rows] @ points[:, start:].mT
+        gram[:, rows.stop :, rows] = block[:, :, _GRAM_ROWS:].mT
+    return gram
+
+
 def _nearest_others(points: Tensor, count: int) -> Tensor:
     """`[E, Q, D]` to indices `[E, Q, count]`."""
     # -‖x - y‖² / 2 without x's own length, which changes no ranking, and without a second matrix.
-    closeness = points @ points.mT
+    closeness = _gram(points)
     closeness -= closeness.diagonal(dim1=1, dim2=2).unsqueeze(1) / 2
     return closeness.topk(count + 1).indices[..., 1:]  # the first is itself
 
