@@ -159,3 +159,11 @@ def test_a_vision_transformer_has_its_own_preprocessing_and_patch_maps(run):
     assert backbone(images)[:, :, 1, 2].equal(tokens[:, 1 + 3 * 1 + 2])
     assert TimmModel.image_size(variant=DINO.removeprefix("timm/")) == 224
     assert run("ld-protonet", backbone=DINO, image_size=42, shots=3).pretraining == "LVD-142M"
+
+
+def test_a_transductive_method_refuses_a_single_image():
+    vectors = np.eye(3, dtype="f")
+    classifier = fsz.Classifier(method="protonet", backbone="identity", head="pt-map")
+    assert classifier.fit(vectors, list("abc")).predict(vectors).tolist() == list("abc")
+    with pytest.raises(fsz.InputError, match="all at once"):
+        classifier.predict(vectors[:1])

@@ -183,6 +183,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
         most = min(
             _SCORES_PER_BLOCK // len(self.classes_), _INPUT_BYTES_PER_BLOCK // self._rows[0].nbytes
         )
+        if self.model_.transductive and not isinstance(X, str | Path) and len(X) == 1:
+            raise InputError(
+                f"{self.model_.recipe.method} is transductive: it compares the images with each "
+                "other, which one image does not allow. Pass them all at once, or use protonet."
+            )
         waiting: list[Tensor] = []
         count = seen = 0
         for inputs in self._inputs(X):
