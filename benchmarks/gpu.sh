@@ -3,7 +3,7 @@
 set -euo pipefail
 data=$(realpath "$1")
 cd "$(dirname "$0")/.."
-python -m pytest -o addopts= -m gpu  # in one process, with the GPU to itself
+python -m pytest -o addopts=--strict-markers -m gpu  # in one process, with the GPU to itself
 python benchmarks/evaluation.py many "$data"
 python benchmarks/evaluation.py images "$data"
 python benchmarks/training.py "$data"

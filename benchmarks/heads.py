@@ -14,7 +14,7 @@ from harness import (
     seconds_each,
 )
 
-WAYS = (5, 50)
+WAYS, SHOTS = (5, 50), 5
 TUNED = {"name": "tuned", "lr": 1e-4, "scale": 1}
 UNSHIFTED = {"sharpness": 1, "score_shifted": False}
 # EasyFSL's class, and our head with that class's default hyperparameters.
@@ -32,6 +32,11 @@ HEADS = {
     "RelationNetworks": {"name": "relation"},
 }
 MAP = (64, 5, 5)
+
+
+def head_of(name, ways):
+    """EasyFSL's Matching Networks read the support set once for each of its images."""
+    return HEADS[name] | ({"reads": SHOTS * ways} if name == "MatchingNetworks" else {})
 
 
 def unit_features(name):
@@ -54,8 +59,7 @@ def fsz_heads(name):
     fsz.tune_allocator()
     data, figures = fsz.Features(*unit_features(name)), []
     for ways in WAYS:
-        head = HEADS[name] | ({"reads": 5 * ways} if name == "MatchingNetworks" else {})
-        settings = {"head": head, "transforms": ["power"] * (name == "PTMAP")}
+        settings = {"head": head_of(name, ways), "transforms": ["power"] * (name == "PTMAP")}
         maps = {"backbone": torch.nn.Unflatten(1, MAP)} if name == "RelationNetworks" else {}
         plan = plan_of(
             method="protonet", set=settings, dataset=data, split="all", ways=ways, steps=0, **maps
@@ -83,7 +87,7 @@ def easyfsl_heads(name):
     def run(ways, count):
         evaluate(model, peers.easyfsl_loader(dataset, ways, 5, 15, count), peers.DEVICE, False)
 
-    # Building a loader is left out, as building our evaluator is.
+    # Enough episodes that building their loader is at most 2% of the time.
     setup = median_seconds(lambda: peers.easyfsl_loader(dataset, 5, 5, 15, 1), 3)
     return [seconds_each(lambda n, w=ways: run(w, n), 0.5 + 50 * setup) for ways in WAYS]
 

@@ -21,9 +21,9 @@ from harness import (
     seconds_each,
     trainer_of,
 )
-from heads import HEADS
+from heads import HEADS, SHOTS, head_of
 
-SHOTS, TRAINING_QUERIES, QUERIES, EPISODES, BATCH = 5, 5, 15, 600, 128
+TRAINING_QUERIES, QUERIES, EPISODES, BATCH = 5, 15, 600, 128
 INNER = {"steps": 3, "test_steps": 3, "lr": 0.1, "clip": 0, "statistics": "batch"}
 LEARN2LEARN = ("maml", "fomaml", "meta-sgd", "anil", "reptile")
 EASYFSL = {
@@ -47,8 +47,8 @@ def planned(method, ways, size, meta_batch):
     settings = {}
     if method in LEARN2LEARN:
         settings = {"adapter": INNER, "head.start": "zero", "train.episodes": meta_batch}
-    elif head := HEADS.get(EASYFSL.get(method)):
-        settings = {"head": head | ({"reads": SHOTS * ways} if method == "matching" else {})}
+    elif (name := EASYFSL.get(method)) in HEADS:
+        settings = {"head": head_of(name, ways)}
     if "train" in stages_of(method):
         queries = 1 if method == "reptile" else TRAINING_QUERIES
         settings["train"] = {"ways": ways, "shots": SHOTS, "queries": queries, "augment": 0}
