@@ -1,6 +1,7 @@
 """Evaluation against EasyFSL: python benchmarks/evaluation.py features | images DIR | many DIR"""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,18 +24,15 @@ def clusters(classes, images, dim):
 
 def fsz_on_features(size, shapes):
     import fsz
-    from fsz.engine.evaluator import Evaluator
+    from fsz.evaluate.evaluator import Evaluator
 
     fsz.tune_allocator()
     features, seconds = fsz.Features(*clusters(*size)), []
     for ways, shots in shapes:
         plan = plan_of(method="protonet", dataset=features, split="all", ways=ways, shots=shots)
-        evaluator = Evaluator(plan.model.to(plan.device), plan.test, plan.device)
+        evaluator = Evaluator(plan.model, plan.device)
 
-        def evaluate(evaluator=evaluator, shape=plan.shape):
-            return evaluator.episodes(shape, EPISODES, 0).accuracy
-
-        seconds.append(median_seconds(evaluate, 5))
+        seconds.append(median_seconds(partial(evaluator.score, plan.tasks), 5))
     return seconds
 
 
@@ -65,14 +63,11 @@ def omniglot(data_dir):
 
 def fsz_on_images(data_dir):
     import fsz
-    from fsz.engine.evaluator import Evaluator
+    from fsz.evaluate.evaluator import Evaluator
 
     fsz.tune_allocator()
     plan = omniglot(data_dir)
-    model = plan.model.to(plan.device)
-    return median_seconds(
-        lambda: Evaluator(model, plan.test, plan.device).episodes(plan.shape, EPISODES, 0), 1
-    )
+    return median_seconds(lambda: Evaluator(plan.model, plan.device).score(plan.tasks), 1)
 
 
 def easyfsl_on_images(data_dir, from_files, episodes=30):
@@ -82,7 +77,7 @@ def easyfsl_on_images(data_dir, from_files, episodes=30):
 
     import peers
 
-    subset = omniglot(data_dir).test
+    subset = omniglot(data_dir).division.test
     dataset = peers.Characters(subset, data_dir) if from_files else peers.InMemory(subset)
     model = PrototypicalNetworks(peers.flat_conv4()).to(peers.DEVICE)
     loader = peers.easyfsl_loader(dataset, 50, 5, QUERIES, episodes)
@@ -91,13 +86,17 @@ def easyfsl_on_images(data_dir, from_files, episodes=30):
 
 
 def many_episodes(data_dir):
-    from fsz.engine.evaluator import Evaluator
+    from fsz.evaluate.evaluator import Evaluator
 
-    plan = plan_of(method="mahinet", dataset="mcfs-omniglot", data_dir=data_dir, ways=50, steps=0)
-    model = plan.model.to(plan.device)
-    return median_seconds(
-        lambda: Evaluator(model, plan.test, plan.device).episodes(plan.shape, 10_000, 0), 1
+    plan = plan_of(
+        method="mahinet",
+        episodes=10_000,
+        dataset="mcfs-omniglot",
+        data_dir=data_dir,
+        ways=50,
+        steps=0,
     )
+    return median_seconds(lambda: Evaluator(plan.model, plan.device).score(plan.tasks), 1)
 
 
 if __name__ == "__main__":

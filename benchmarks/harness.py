@@ -47,7 +47,7 @@ def in_own_process(function, **arguments):
 def header(*columns):
     import torch
 
-    from fsz.engine.device import choose_device, has_fast_bfloat16
+    from fsz.runtime.device import choose_device, has_fast_bfloat16
 
     device = choose_device("auto")
     name = torch.cuda.get_device_name() if device.type == "cuda" else platform.machine()
@@ -88,7 +88,7 @@ def matrix_rate(repeats=20):
     """Operations a second in the fastest of several large float32 matrix products."""
     import torch
 
-    from fsz.engine.device import choose_device
+    from fsz.runtime.device import choose_device
 
     matrix = torch.randn(2048, 2048, device=choose_device("auto"))
     product = partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
@@ -96,18 +96,24 @@ def matrix_rate(repeats=20):
 
 
 def plan_of(**options):
-    from fsz.engine.plan import Plan
-    from fsz.registry import Registry
-    from fsz.request import RunOptions
+    from fsz.plan.planning import make_plan
+    from fsz.plugins.registry import Registry
+    from fsz.settings.request import RunOptions
 
-    return Plan(RunOptions.parse(options), Registry(), [])
+    return make_plan(RunOptions.parse(options), Registry())
 
 
 def trainer_of(plan):
     """The trainer of a plan's last stage, ready for `step`."""
-    from fsz.engine.learner import TrainingData
-    from fsz.engine.trainer import Trainer
+    from fsz.model.stages import stages_of
+    from fsz.train import stage_cache
 
-    _, learner, model = plan.training.stages[-1]
-    data = TrainingData(model.to(plan.device), plan.train, plan.device, 0, learner.augment)
-    return Trainer(model, learner, data, record=None)
+    stage = stages_of(plan.model, 0)[-1]
+    stage.model.to(plan.device)
+    return stage_cache.trainer_of(stage, plan)
+
+
+def score(evaluator, subset, shape, count):
+    import fsz
+
+    return evaluator.score(fsz.EpisodeSampler(subset, shape, count, seed=0))

@@ -11,6 +11,7 @@ from harness import (
     operations,
     plan_of,
     row,
+    score,
     seconds_each,
 )
 
@@ -54,7 +55,7 @@ def fsz_heads(name):
     import torch
 
     import fsz
-    from fsz.engine.evaluator import Evaluator
+    from fsz.evaluate.evaluator import Evaluator
 
     fsz.tune_allocator()
     data, figures = fsz.Features(*unit_features(name)), []
@@ -64,9 +65,9 @@ def fsz_heads(name):
         plan = plan_of(
             method="protonet", set=settings, dataset=data, split="all", ways=ways, steps=0, **maps
         )
-        evaluator = Evaluator(plan.model.to(plan.device), plan.test, plan.device)
-        evaluator.bank.fetch(slice(None))
-        evaluate = partial(evaluator.episodes, plan.shape, seed=0)
+        evaluator = Evaluator(plan.model, plan.device)
+        evaluator.bank(plan.tasks.query).fetch(slice(None))
+        evaluate = partial(score, evaluator, plan.tasks.query, plan.tasks.shape)
         figures.append((seconds_each(evaluate), operations(partial(evaluate, 1))))
     return figures
 

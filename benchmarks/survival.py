@@ -29,7 +29,7 @@ def outcome(process, folder):
     if process.returncode:
         sys.exit(err.decode())
     result = json.loads(out)
-    del result["seconds"]
+    del result["seconds"], result["finished"], result["files"]
     result["stages"] = [stage | {"seconds": 0, "reused": None} for stage in result["stages"]]
     weights = load_file(folder / "run" / "model.safetensors")
     return result, {name: array.tobytes() for name, array in weights.items()}

@@ -26,7 +26,7 @@ def easyfsl_protonet(data_dir, from_files, tuned_allocator):
 
     if tuned_allocator:
         fsz.tune_allocator()
-    subset = omniglot(data_dir).train
+    subset = omniglot(data_dir).division.train
     dataset = peers.Characters(subset, data_dir) if from_files else peers.InMemory(subset)
     model = peers.Episodic(peers.easyfsl_method("PrototypicalNetworks", peers.flat_conv4(), 64))
     return median_seconds(model.trainer(peers.episodes_of(dataset, *EPISODE.values())), 12, 3)

@@ -18,6 +18,7 @@ from harness import (
     median_seconds,
     operations,
     plan_of,
+    score,
     seconds_each,
     trainer_of,
 )
@@ -59,8 +60,8 @@ def planned(method, ways, size, meta_batch):
 
 @cache
 def stages_of(method):
-    stages = plan_of(method=method).recipe.stages
-    return {stage.learner.key: stage.learner.name for stage in stages}
+    stages = plan_of(method=method).model.settings.stages
+    return {name: stage.learner.name for name, stage in stages.items()}
 
 
 def each_call(function):
@@ -72,19 +73,22 @@ def each_call(function):
 
 def ours(method, ways, size, meta_batch):
     """Seconds and operations: of a training step, and of the evaluation with its embedding."""
-    from fsz.engine.evaluator import Evaluator
+    from fsz.evaluate.evaluator import Evaluator
 
     plan = planned(method, ways, size, meta_batch)
     step = trainer_of(plan).step
     training = each_call(step), operations(step)
-    sample = plan.test.thinned(max(ways, SAMPLED_CLASSES if size < 84 else 0), SHOTS + QUERIES)
+    sample = plan.division.test.thinned(
+        max(ways, SAMPLED_CLASSES if size < 84 else 0), SHOTS + QUERIES
+    )
 
     def embedded():
-        evaluator = Evaluator(plan.model.to(plan.device), sample, plan.device)
-        evaluator.bank.fetch(slice(None))
+        evaluator = Evaluator(plan.model, plan.device)
+        evaluator.bank(sample).fetch(slice(None))
         return evaluator
 
-    evaluate, share = partial(embedded().episodes, plan.shape, seed=0), len(sample) / len(plan.test)
+    evaluate = partial(score, embedded(), sample, plan.tasks.shape)
+    share = len(sample) / len(plan.division.test)
     seconds = median_seconds(embedded, 1, warm_up=0) / share
     # An inner loop on features costs the same for one episode as for a batch.
     least = 32 if plan.model.adapter and plan.model.embeds_once else 1
@@ -120,7 +124,7 @@ def theirs(method, ways, size, meta_batch):
 def images(size):
     import peers
 
-    subset = plan_of(method="protonet", image_size=size).train
+    subset = plan_of(method="protonet", image_size=size).division.train
     return peers.InMemory(subset.thinned(SAMPLED_CLASSES, SHOTS + QUERIES))
 
 
@@ -166,7 +170,7 @@ def interfaces():
 
 def main():
     import fsz
-    from fsz.registry import Registry
+    from fsz.plugins.registry import Registry
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*", help="all by default")

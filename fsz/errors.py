@@ -36,7 +36,13 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"Unknown {what} '{name}'.{suggestion} {choices}")
 
 
-def require_at_least(least: float, **values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not value >= least:
-            raise InputError(f"{name} must be at least {least}, not {value}.")
+def require_within(name: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not value >= least:
+        raise InputError(f"{name} must be at least {least:,}, not {value}.")
+    if value is not None and value > most:
+        raise InputError(f"{name} must be at most {most:,}, not {value:,}.")
+
+
+def encodable(text: str) -> str:
+    """A file name's stray bytes become escapes, so that UTF-8 can hold it."""
+    return text.encode(errors="backslashreplace").decode()

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsz.engine.device import own_randomness, reseed
-from fsz.engine.model import Model
-from fsz.engine.recipe import resolve_method
-from fsz.engine.tensors import load_tensors, save_tensors
-from fsz.parts import Context, Episodes
-from fsz.registry import Registry
-from fsz.request import RunOptions
+from fsz.model.model import Model
+from fsz.model.parts import Context, Episodes
+from fsz.model.recipe import method_settings
+from fsz.plugins.registry import Registry
+from fsz.runtime.device import seeded
+from fsz.runtime.tensors import load_tensors, save_tensors
+from fsz.settings.request import RunOptions
 
 _CPU = torch.device("cpu")
 _EPISODES, _WAYS, _SHOTS, _QUERIES, _SIDE = 2, 4, 3, 6, 32
@@ -34,15 +34,15 @@ class Subject:
     """A method with random weights, on small random images. `options` are those of `fsz.run`."""
 
     def __init__(self, method: str, **options: Any) -> None:
-        parsed = RunOptions.parse({"method": method, **options})
-        self.recipe = resolve_method(Registry(parsed.plugins or ()), parsed, _WAYS, _SHOTS)
+        parsed = RunOptions.parse({"method": method, "ways": _WAYS, "shots": _SHOTS} | options)
+        self.method, self.settings = method, method_settings(Registry(parsed.plugins or ()), parsed)
         self.side = parsed.image_size or _SIDE
         self._model = self.build(0)
 
     def build(self, seed: int) -> Model:
         """In float64, and away from any zeros that it starts with, which would hide faults."""
         context = Context((3, self.side, self.side), tuple("abcd"), tuple("xyz"))
-        model = Model(self.recipe, context, seed).double()
+        model = Model(self.method, self.settings, context, seed).double()
         generator = torch.Generator().manual_seed(seed)
         with torch.no_grad():
             for weight in model.parameters():
@@ -71,8 +71,7 @@ class Subject:
 
     def scores(self, episodes: Episodes, model: Model | None = None) -> Tensor:
         """Log-probabilities, from a fresh copy of the model unless one is given."""
-        with torch.no_grad(), own_randomness(_CPU):
-            reseed(_CPU, "checks")
+        with torch.no_grad(), seeded(_CPU, "checks"):
             return (model or self.model())(episodes).log_softmax(2)
 
 

@@ -34,6 +34,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("FSZ_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.chdir(tmp_path)
 
@@ -91,22 +92,32 @@ def features(classes=12, images=10, dim=6, spread=1.0, seed=0, **extra):
 
 
 def plan_of(**options):
-    from fsz.engine.plan import Plan
-    from fsz.registry import Registry
-    from fsz.request import RunOptions
+    from fsz.plan.planning import make_plan
+    from fsz.plugins.registry import Registry
+    from fsz.settings.request import RunOptions
 
     parsed = RunOptions.parse({"method": "protonet", "device": "cpu"} | options)
-    return Plan(parsed, Registry(parsed.plugins or ()), [])
+    return make_plan(parsed, Registry(parsed.plugins or ()))
 
 
 def weights_of(result):
-    from fsz.engine.checkpoint import Checkpoint
+    from fsz.runtime.tensors import below, load_tensors
 
-    return Checkpoint.load(result.directory).weights
+    return below(load_tensors(result.directory / "model.safetensors")[0], "model")
 
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)
+
+
+def require_download(backbone):
+    """Only weights that cannot be fetched are a reason to skip, and no other error."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download(backbone, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"{backbone} cannot be downloaded: {error}")
 
 
 class Outcome(NamedTuple):

@@ -1,6 +1,7 @@
 """The inner loop, against learn2learn and against itself."""
 
 import copy
+import math
 import os
 import sys
 from dataclasses import replace
@@ -144,12 +145,18 @@ def test_the_coarse_mlp_is_among_the_adapted_weights():
 
 
 @pytest.mark.parametrize("backbone", ["resnet12", "resnet18"])
-def test_resnets_adapt(run, backbone):
+def test_adapting_a_resnet_lowers_its_support_loss(backbone):
     narrow = {"backbone.widths": [4, 4, 8, 8]} if backbone == "resnet12" else {}
-    settings = narrow | {"adapter.steps": 2, "train.validations": 0, "train.episodes": 1}
-    shape = {"ways": 2, "shots": 1, "queries": 1, "episodes": 1}
-    options = {"backbone": backbone, "budget": "paper", "steps": 1}
-    assert run("fomaml", settings, **shape, **options).stages[0].losses[0][1] > 0
+
+    def support_loss(steps):
+        adapter = {"adapter": {"steps": steps, "lr": 0.01}}
+        subject = testing.Subject("fomaml", backbone=backbone, budget="paper", set=narrow | adapter)
+        episode = subject.episodes()[:1]
+        episode = replace(episode, query=episode.support.flatten(1, 2))
+        return subject.model().loss(episode, episode.support_labels()).item()
+
+    assert support_loss(0) == pytest.approx(math.log(4))
+    assert support_loss(2) < support_loss(1) < math.log(4)
 
 
 @pytest.mark.parametrize("name", ["CNN4", "OmniglotCNN", "ResNet12"])

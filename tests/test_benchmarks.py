@@ -17,7 +17,7 @@ from PIL import Image
 
 import fsz
 from fsz.data.loading import DataRequest, load_dataset
-from fsz.registry import Registry
+from fsz.plugins.registry import Registry
 from fsz_plugins.datasets import cifar, cub, imagenet, omniglot
 from fsz_plugins.datasets.pickles import load_pickle
 

@@ -82,7 +82,10 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
     data = draw_images(tmp_path / "photos", [f"group{i % 2}/kind{i}" for i in range(15)], seed=1)
     again = fsz.run(checkpoint=stored, dataset=data, ways=3, shots=2, episodes=10, device="cpu")
     assert again.episodes_hash == result.episodes_hash
-    assert again.config == result.config | {"hierarchy.worth": "full"}
+    added = {"hierarchy.worth": "full"} | {k: v for k, v in again.config.items() if "dataset." in k}
+    assert result.config == json.loads((stored / "result.json").read_text())["config"]
+    assert again.accuracy == result.accuracy
+    assert again.config == result.config | added
     assert again.calibration_error == pytest.approx(result.calibration_error, abs=0.01)
     assert fsz.Classifier(stored).fit(data).preprocessing_ == Preprocessing(28)
     assert "mahinet" in fsz.write_report(stored, "report.md").read_text("utf-8")
@@ -94,3 +97,12 @@ def test_a_model_of_features_refuses_images_and_the_reverse(run, photos):
         run(checkpoint=of_features.directory)
     with pytest.raises(fsz.InputError, match="precomputed features"):
         run(checkpoint=run().directory, dataset=features(), split="all")
+
+
+def test_a_checkpoint_is_refused_on_the_images_that_selected_it(run, photos, tmp_path):
+    first = run()
+    for number, name in enumerate(first.drawn_split["val"]):
+        shutil.copytree(next(photos.rglob(name)), tmp_path / "other" / f"renamed{number}")
+    with pytest.raises(fsz.InputError, match="trained or selected on 5 of the classes"):
+        run(checkpoint=first.directory, dataset="other", split="all")
+    assert run(checkpoint=first.directory, split="val").split == "val"

@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import pytest
 import torch
 
 from conftest import draw_images
-from fsz.engine.trainer import Trainer
+from fsz.train.trainer import Trainer
 
 TINY = ("--set", "backbone.width=8", "--steps", 2, "--episodes", 5, "--shots", 2)
 
@@ -50,6 +51,16 @@ def test_text_output_labels_its_interval(cli, photos):
         ("--ways 7", "has 6"),
         ("--shots 5 --queries 4", "kind"),
         ("--shots 8", "--drop-small-classes"),
+        ("--dataset glyphs", "--dataset is given twice"),
+        ("--ways 3 --ways=4", "--ways is given twice"),
+        ("--set train.lr=1 --set train.lr=2", "two values"),
+        ("--head cosine --set head=euclidean", "different parts"),
+        ("--set train.head.scale=2", "Set head.OPTION"),
+        ("--episodes 1000001", "at most 1,000,000"),
+        ("--set train.validations=1000000000", "train.validations cannot be"),
+        ("--set backbone.width=100000", "backbone.width cannot be"),
+        ("--protocol superviced", "Did you mean 'supervised'"),
+        ("--set protocol.ways=3", "--ways"),
         ("--ways 0", "--ways must be at least 2"),
         ("--shots -1", "--shots must be at least 1"),
         ("--episodes 0", "--episodes must be at least 1"),
@@ -74,7 +85,10 @@ def test_text_output_labels_its_interval(cli, photos):
 def test_bad_input_is_refused_before_training(cli, photos, monkeypatch, arguments, message):
     monkeypatch.delattr(Trainer, "run")
     Path("file").write_text("mine")
-    outcome = cli("run", "--method", "mahinet", "--dataset", photos, *arguments.split())
+    usual = {"--method": "mahinet", "--dataset": photos}
+    if "twice" not in message:
+        usual = {name: value for name, value in usual.items() if name not in arguments}
+    outcome = cli("run", *chain(*usual.items()), *arguments.split())
     assert (outcome.status, outcome.out) == (2, "")
     assert message in outcome.err
     assert Path("file").read_text() == "mine"

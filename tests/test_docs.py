@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import fsz
-from conftest import ROOT, draw_images
-from fsz.request import RunOptions
+from conftest import ROOT, draw_images, require_download
+from fsz.settings.request import RunOptions
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(
@@ -41,6 +41,9 @@ def small_budget(monkeypatch):
 
     def smaller(given):
         given = dict(given)
+        if "classes" in given and "dataset" not in given:  # a classifier's
+            given |= {"image_size": 32} if str(given["backbone"]).startswith("timm/") else {}
+            return parse(given)
         if given.get("dataset") != "photos":
             given |= {"dataset": "glyphs", "data_dir": None}
         if given.get("protocol") != "supervised":
@@ -71,9 +74,9 @@ def test_a_pages_examples_run(page, cli, small_budget, monkeypatch, tmp_path):
         for line in code.splitlines() if language == "sh" else ():
             program, *arguments = shlex.split(line.rpartition("&&")[2], comments=True)
             if Path(program).name == "fsz":
+                for backbone in (word for word in arguments if word.startswith("timm/")):
+                    require_download(backbone)
                 outcome = cli(*arguments)
-                if "huggingface.co" in outcome.err:
-                    pytest.skip("the pretrained model cannot be downloaded")
                 assert outcome.status == 0, f"{line}\n{outcome.out}{outcome.err}"
             elif program == "pip":
                 pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index"]

@@ -6,8 +6,12 @@ from scipy import stats
 
 import fsz
 from conftest import features
-from fsz.data.episodes import Sampler, Shape
+from fsz.data.episodes import EpisodeSampler, Shape
 from fsz.data.loading import DataRequest, load_dataset
+
+
+def sampler_of(subset, shape, seed):
+    return EpisodeSampler(subset, shape, 10_000, seed)
 
 
 def subset_of(sizes, families=1):
@@ -22,12 +26,12 @@ def samplers(draw):
     sizes = draw(st.lists(st.integers(shots + queries, 15), min_size=2, max_size=9))
     imbalance = draw(st.sampled_from([None, None, 0.01, 2.0]))
     shape = Shape(draw(st.integers(2, len(sizes))), shots, queries, imbalance=imbalance)
-    return Sampler(subset_of(sizes), shape, draw(st.integers(0, 2**40)))
+    return sampler_of(subset_of(sizes), shape, draw(st.integers(0, 2**40)))
 
 
 @given(samplers())
 def test_an_episode_holds_distinct_images_of_its_classes(sampler):
-    draw, labels, shape = sampler.draw(0, 8), sampler.subset.labels, sampler.shape
+    draw, labels, shape = sampler.draw(0, 8), sampler.support.labels, sampler.shape
     for classes, support, _, query, ways in zip(*draw, strict=True):
         assert len(set(classes)) == shape.ways
         assert len({*support.ravel(), *query}) == shape.ways * (shape.shots + shape.queries)
@@ -43,28 +47,28 @@ def test_an_episode_depends_on_its_index_and_not_on_its_batch(sampler, index):
 
 
 def test_the_list_of_episodes_is_stable_between_releases():
-    draw = Sampler(subset_of([5] * 6), Shape(3, 1, 2), seed=7).draw(41, 42)
+    draw = sampler_of(subset_of([5] * 6), Shape(3, 1, 2), seed=7).draw(41, 42)
     assert (draw.classes.tolist(), draw.query.tolist()) == ([[4, 0, 1]], [[6, 2, 4, 8, 24, 23]])
 
 
 def test_position_says_nothing_about_class_image_or_label():
-    draw = Sampler(subset_of([7] * 9), Shape(4, 2, 3), seed=0).draw(0, 6000)
+    draw = sampler_of(subset_of([7] * 9), Shape(4, 2, 3), seed=0).draw(0, 6000)
     columns = [*draw.classes.T, *draw.labels.T, *draw.query.T, *draw.support.reshape(6000, -1).T]
     assert min(stats.chisquare(np.bincount(column)).pvalue for column in columns) > 1e-4
 
 
 def test_ways_can_come_from_one_coarse_class():
     subset = subset_of([4] * 12, families=3)
-    draw = Sampler(subset, Shape(3, 1, 1, within_coarse=True), 0).draw(0, 60)
+    draw = sampler_of(subset, Shape(3, 1, 1, within_coarse=True), 0).draw(0, 60)
     coarse = subset.coarse_ids(())[draw.classes]
     assert (coarse == coarse[:, :1]).all()
     assert set(coarse[:, 0]) == {0, 1, 2}
     with pytest.raises(fsz.InputError, match="No coarse class"):
-        Sampler(subset, Shape(5, 1, 1, within_coarse=True), 0)
+        sampler_of(subset, Shape(5, 1, 1, within_coarse=True), 0)
 
 
 def test_imbalanced_shares_follow_the_dirichlet_distribution():
-    draw = Sampler(subset_of([600] * 5), Shape(5, 1, 100, imbalance=2.0), 0).draw(0, 1000)
+    draw = sampler_of(subset_of([600] * 5), Shape(5, 1, 100, imbalance=2.0), 0).draw(0, 1000)
     assert stats.kstest((draw.labels == 2).mean(1), stats.beta(2, 8).cdf).pvalue > 0.01
 
 

@@ -10,27 +10,32 @@ from torch.testing import assert_close
 
 import fsz
 from conftest import SMALL, features, plan_of
-from fsz.data.episodes import Sampler
-from fsz.engine import bank, device, evaluator
-from fsz.engine.evaluator import Evaluator, most_probable
-from fsz.engine.learner import TrainingData
+from fsz.evaluate import evaluator
+from fsz.evaluate.bank import ImageBank
+from fsz.evaluate.decision import most_probable
+from fsz.evaluate.evaluator import Evaluator
+from fsz.model.stages import stages_of
+from fsz.runtime import device
+from fsz.train.training import train
+from fsz.train.training_data import TrainingData
 from fsz_plugins.heads.metric import Euclidean
 
 
 def evaluated(plan, episodes=30):
-    return Evaluator(plan.model, plan.test, plan.device).episodes(plan.shape, episodes, 0)
+    tasks = fsz.EpisodeSampler(plan.division.test, plan.tasks.shape, episodes, 0)
+    return Evaluator(plan.model, plan.device).score(tasks)
 
 
 def test_predictions_match_easyfsl(photos):
     from easyfsl.methods import PrototypicalNetworks
 
     plan = plan_of(dataset=photos, ways=6, shots=3, steps=5, set=SMALL)
-    plan.training.run()
-    ours = Evaluator(plan.model, plan.test, plan.device)
-    draw = Sampler(plan.test, plan.shape, 0).draw(0, 25)
-    predicted, confidence = ours.predict(draw, ours.bank)
-    peer = PrototypicalNetworks(torch.nn.Sequential(plan.model.backbone, torch.nn.Flatten()), True)
-    images = bank.ImageBank(plan.test, plan.device)
+    model = train(plan).model
+    ours = Evaluator(model, plan.device)
+    draw = plan.tasks.draw(0, 25)
+    predicted, confidence = ours.predict(plan.tasks, draw)
+    peer = PrototypicalNetworks(torch.nn.Sequential(model.backbone, torch.nn.Flatten()), True)
+    images = ImageBank(plan.dataset.store, plan.division.test.rows, plan.device)
     for support, query, ways, sure in zip(
         draw.support, draw.query, predicted, confidence, strict=True
     ):
@@ -46,8 +51,8 @@ def test_every_figure_agrees_with_a_count_by_hand():
     data = features(coarse=np.repeat(np.arange(12) % 3, 10))
     options = {"dataset": data, "split": "all", "ways": 6, "shots": 2, "episodes": 40}
     result, plan = fsz.run("protonet", **options), plan_of(**options)
-    vectors = plan.dataset.store.read(plan.test.rows)
-    draw = Sampler(plan.test, plan.shape, 0).draw(0, 40)
+    vectors = plan.dataset.store.read(plan.division.test.rows)
+    draw = plan.tasks.draw(0, 40)
     means = vectors[draw.support].mean(2)
     weights = np.exp(-np.linalg.norm(vectors[draw.query][:, :, None] - means[:, None], axis=3))
     ways, sure = weights.argmax(2), weights.max(2) / weights.sum(2)
@@ -105,7 +110,7 @@ def test_each_image_is_embedded_once(photos):
     plan, counts = plan_of(dataset=photos, set=SMALL), []
     plan.model.backbone.register_forward_hook(lambda _, inputs, out: counts.append(len(out)))
     evaluated(plan, 500)
-    assert sum(counts) == len(plan.test) == 48
+    assert sum(counts) == len(plan.division.test) == 48
 
 
 def test_memory_does_not_follow_the_number_of_episodes():
@@ -122,7 +127,7 @@ def test_scores_are_float32_under_a_callers_autocast(photos):
     plan = plan_of(dataset=photos, shots=1, set=SMALL)
     usual = evaluated(plan)
     with torch.autocast("cpu", torch.bfloat16):
-        assert evaluated(plan).calibration_error == usual.calibration_error
+        assert evaluated(plan).overconfidence.tolist() == usual.overconfidence.tolist()
 
 
 def test_a_bfloat16_training_is_scored_in_float32(run):
@@ -180,11 +185,13 @@ def test_on_the_meta_device_nothing_is_made_elsewhere_or_read_back(photos, metho
     """A meta tensor has no values, so waiting on one fails, as does mixing it with the CPU's."""
     plan, meta = plan_of(method=method, dataset=photos, set=SMALL), torch.device("meta")
     model = plan.model.to(meta)
-    scorer = Evaluator(model, plan.test, meta)
-    ways, confidence = scorer.predict(Sampler(plan.test, plan.shape, 0).draw(0, 2), scorer.bank)
+    scorer = Evaluator(model, meta)
+    ways, confidence = scorer.predict(plan.tasks, plan.tasks.draw(0, 2))
     assert ways.device == confidence.device == meta
-    learner = plan.training.stages[-1][1]
-    assert learner.backward(model.train(), TrainingData(model, plan.train, meta, 0, 1), 0).is_meta
+    learner = stages_of(model, 0)[-1].learner
+    assert learner.backward(
+        model.train(), TrainingData(model, plan.division.train, meta, 0, 1), 0
+    ).is_meta
 
 
 @pytest.mark.gpu
@@ -207,3 +214,42 @@ def test_a_frozen_backbones_features_stay_float32_under_bfloat16_training(run):
     network.register_forward_hook(lambda _, inputs, maps: seen.add(maps.dtype))
     assert run("mahinet", {"train.precision": "bfloat16"}, backbone=network).stages
     assert seen == {torch.float32}
+
+
+CHANGES = {
+    "offset": lambda vectors: vectors + 1e4,
+    "constant column": lambda vectors: np.c_[vectors, np.full(len(vectors), 20240.0)],
+    "tiny": lambda vectors: vectors * 1e-8,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("head", ["euclidean", "linear", "discriminant"])
+def test_distances_survive_a_backbones_offset_and_scale(head, change):
+    X, y = features().vectors, np.array(features().labels)
+
+    def predicted(vectors):
+        model = fsz.Classifier(method="protonet", backbone=torch.nn.Flatten(), head=head)
+        return model.fit(vectors[::2], y[::2]).predict(vectors)
+
+    assert (predicted(CHANGES[change](X)) == predicted(X)).mean() > 0.99
+
+
+@pytest.mark.parametrize("head", ["euclidean", "cosine", "tuned", "matching", "bd-cspn"])
+def test_precomputed_features_work_in_any_units(head):
+    data = features(20, 30, dim=16)
+
+    def accuracy(vectors):
+        given = fsz.Features(vectors, data.labels)
+        return fsz.run("protonet", head=head, dataset=given, split="all", episodes=60).accuracy
+
+    usual = accuracy(data.vectors)
+    for changed in (data.vectors + 1e10, data.vectors * 1e-30, data.vectors * 1e30):
+        assert accuracy(changed) == pytest.approx(usual, abs=2)
+
+
+def test_one_stray_point_spoils_no_other_distance():
+    torch.manual_seed(0)
+    query, points = torch.randn(1, 4, 8), torch.randn(1, 5, 8)
+    points[0, 0] = 1e7
+    assert_close(fsz.squared_distances(query, points), torch.cdist(query, points) ** 2)

@@ -86,7 +86,7 @@ def test_the_memory_stage_trains_the_attention_and_nothing_else(run):
 
 def test_supervised_images_are_disjoint_and_capped(photos):
     plan = plan_of(dataset=photos, protocol="supervised", shots=5)
-    parts = [plan.train, plan.training.val, plan.test]
+    parts = [plan.division.train, plan.division.val, plan.division.test]
     assert [set(part.counts) for part in parts] == [{4}, {1}, {1}]
     assert len({row for part in parts for row in part.rows}) == 30 * 6
 

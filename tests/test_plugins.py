@@ -10,10 +10,10 @@ import torch
 import fsz
 from conftest import SMALL, features
 from fsz import testing
-from fsz.registry import Registry
+from fsz.plugins.registry import Registry
 from fsz_plugins.heads.metric import Euclidean
 
-BUILT_IN = [offer.name for offer in Registry().listing("methods") if offer.plugin == "fsz"]
+BUILT_IN = [entry.name for entry in Registry().listing("methods") if entry.plugin == "fsz"]
 ONE_FILE = """
 import fsz
 from helper import SCALE
@@ -27,6 +27,22 @@ class Head(fsz.Head):
 @fsz.hookimpl
 def fsz_heads():
     return [fsz.Entry("mine", "A test", Head)]
+"""
+WRAPPER = """
+import fsz
+
+class Near(fsz.Wrapper):
+    needs_maps = {}
+
+    def forward(self, logits, query, task):
+        assert query.shape[2:] == task.support.shape[3:] == task.slots.shape[3:]
+        assert (query.ndim == 5) == self.needs_maps
+        means = fsz.masked_mean(task.support, task.mask)
+        return logits - fsz.squared_distances(query.flatten(2), means.flatten(2))
+
+@fsz.hookimpl
+def fsz_wrappers():
+    return [fsz.Entry("near", "A test", Near)]
 """
 
 
@@ -268,3 +284,10 @@ def test_a_new_plugin_installs_runs_and_passes_its_own_test(cli, photos, monkeyp
     exec(Path("my-idea/tests/test_conformance.py").read_text(), own)
     for check in testing.CHECKS:
         own["test_conformance"]("my-idea+hierarchy", check)
+
+
+@pytest.mark.parametrize("needs_maps", [False, True])
+@pytest.mark.parametrize("method", ["protonet", "dn4", "relationnet", "finetune"])
+def test_a_wrapper_gets_its_task_in_the_form_of_its_queries(method, needs_maps):
+    Path("idea.py").write_text(WRAPPER.format(needs_maps))
+    assert testing.failures(f"{method}+near", plugins=["idea.py"], set=SMALL) == {}

@@ -12,9 +12,8 @@ from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import NearestCentroid
 
 import fsz
-from conftest import features, plan_of
-from fsz.data.episodes import Sampler
-from fsz.engine.evaluator import Evaluator
+from conftest import features, plan_of, require_download
+from fsz.evaluate.evaluator import Evaluator
 from fsz_plugins.backbones.timm_models import TimmModel
 
 RESNET, DINO = "timm/resnet18.a1_in1k", "timm/vit_small_patch14_dinov2.lvd142m"
@@ -23,14 +22,14 @@ RESNET, DINO = "timm/resnet18.a1_in1k", "timm/vit_small_patch14_dinov2.lvd142m"
 def episode_on_disk(checkpoint, photos):
     """One of the evaluator's episodes as folders, and what the evaluator predicted."""
     plan = plan_of(method=None, checkpoint=checkpoint, dataset=photos, ways=5, shots=3)
-    draw = Sampler(plan.test, plan.shape, 0).draw(0, 1)
-    names = [plan.dataset.store.index.name[row] for row in plan.test.rows]
+    draw = plan.tasks.draw(0, 1)
+    names = [plan.dataset.store.index.name[row] for row in plan.division.test.rows]
     for index in draw.support.ravel():
         (Path("support") / names[index]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(photos / names[index], Path("support") / names[index])
-    evaluator = Evaluator(plan.model, plan.test, plan.device)
-    ways, confidence = evaluator.predict(draw, evaluator.bank)
-    labels = [plan.test.classes[c].name for c in draw.classes[0, ways[0]]]
+    evaluator = Evaluator(plan.model, plan.device)
+    ways, confidence = evaluator.predict(plan.tasks, draw)
+    labels = [plan.division.test.classes[c].name for c in draw.classes[0, ways[0]]]
     return [photos / names[index] for index in draw.query[0]], labels, confidence[0].numpy()
 
 
@@ -119,10 +118,8 @@ def test_bad_predictions_are_refused(run, cli, photos):
 
 
 def pretrained(name, side):
-    try:
-        return TimmModel(fsz.Context((3, side, side), (), ()), name.removeprefix("timm/")).eval()
-    except fsz.InputError:
-        pytest.skip(f"{name} cannot be downloaded")
+    require_download(name)
+    return TimmModel(fsz.Context((3, side, side), (), ()), name.removeprefix("timm/")).eval()
 
 
 def test_a_frozen_backbone_trains_nothing_and_its_features_are_cached(run, monkeypatch, tmp_path):
@@ -163,7 +160,51 @@ def test_a_vision_transformer_has_its_own_preprocessing_and_patch_maps(run):
 
 def test_a_transductive_method_refuses_a_single_image():
     vectors = np.eye(3, dtype="f")
-    classifier = fsz.Classifier(method="protonet", backbone="identity", head="pt-map")
+    classifier = fsz.Classifier(
+        method="protonet", backbone="identity", head="pt-map", balanced_queries=True
+    )
     assert classifier.fit(vectors, list("abc")).predict(vectors).tolist() == list("abc")
     with pytest.raises(fsz.InputError, match="all at once"):
         classifier.predict(vectors[:1])
+
+
+@pytest.mark.parametrize("method", ["pt-map", "tim", "bd-cspn", "laplacianshot"])
+def test_a_method_that_assumes_balance_needs_the_callers_word(cli, photos, method):
+    model = ("--method", method, "--backbone", "identity", "--set", "transforms=l2")
+    command = ("predict", *model, "--image-size", 4, "--support", photos, "--json")
+    refused = cli(*command, photos)
+    assert (refused.status, "--balanced-queries" in refused.err) == (2, True)
+    rows = cli(*command, photos, "--balanced-queries").json
+    assert np.mean([row["label"] == Path(row["path"]).parent.name for row in rows]) > 0.9
+    assert "cannot be balanced" in cli(*command, photos / "group0/kind0", "--balanced-queries").err
+
+
+def test_a_support_set_on_disk_is_embedded_once(run, photos, monkeypatch):
+    checkpoint, query = run().directory, [next(photos.rglob("*.png"))]
+    first = fsz.Classifier(checkpoint).fit(photos).predict_proba(query)
+    embedded, original = [], fsz.Model.embed
+    monkeypatch.setattr(
+        fsz.Model, "embed", lambda self, x: embedded.append(len(x)) or original(self, x)
+    )
+    assert (fsz.Classifier(checkpoint).fit(photos).predict_proba(query) == first).all()
+    assert embedded == [1]
+
+
+def test_prediction_takes_a_runs_options_and_limits_and_gives_real_paths(cli, photos):
+    Path("new").mkdir()
+    shutil.copy(photos / "group0/kind0/0.png", "new/mu\u0308de.png")
+    rows = [f"{photos}/group0/kind0/1.png,a", f"{photos}/group1/kind1/1.png,A"]
+    Path("case.csv").write_text("\n".join(["path,label", *rows]))
+    command = ("predict", "new", "--method", "protonet", "--backbone", "identity", "--support")
+    (row,) = cli(*command, "case.csv", "--set", "dataset.case_sensitive=true", "--json").json
+    assert (row["label"], Path(row["path"]).exists()) == ("a", True)
+    assert "at most 2,048" in cli(*command, photos, "--image-size", 100_000).err
+    Path("one.csv").write_text(f"path,label\n{rows[0]}")
+    assert "one class" in cli(*command, "one.csv").err
+
+
+def test_a_prediction_says_when_the_hierarchy_is_off(run, photos):
+    paths = [photos / "group0/kind0/0.png", photos / "group1/kind1/0.png"]
+    classifier = fsz.Classifier(run("mahinet").directory)
+    assert classifier.fit(paths, ["a", "b"], ["group0", "group1"]).notes_ == []
+    assert "GROUP1" in classifier.fit(paths, ["a", "b"], ["group0", "GROUP1"]).notes_[0]

@@ -10,9 +10,9 @@ import pytest
 
 import fsz
 from conftest import ROOT, SMALL, draw_images, features, plan_of
-from fsz.engine import grid
-from fsz.engine.trainer import Trainer
+from fsz.api import comparing
 from fsz.results.comparison import arrange
+from fsz.train.trainer import Trainer
 from fsz_plugins.heads.metric import Euclidean
 
 AWKWARD = ["<b>", "a_b&c%", "=1+1", "[red]", "$x^{$ \\ | *#* 鳥"]
@@ -36,6 +36,7 @@ def awkward(tmp_path_factory):
             shots=[1, 3],
             out=root / "runs",
             title="<u>",
+            thumbnails=True,
             **QUICK,
         )
     assert len(done.results) == 20
@@ -62,7 +63,7 @@ def test_a_grid_trains_once_a_seed_and_never_repeats_a_cell(photos, monkeypatch)
     assert {"accuracy", "ci95", "seconds_train", "train_seed"} <= set(frame)
     alone = fsz.run("mahinet", dataset=photos, ways=6, shots=2, train_seed=1, **QUICK)
     assert alone.calibration_error == first.results[-1].calibration_error
-    monkeypatch.delattr("fsz.engine.runner.Evaluator")
+    monkeypatch.delattr("fsz.api.running.Evaluator")
     assert fsz.compare(["protonet", "mahinet"], **options).results == first.results
     text = fsz.write_report(first.directory, "report.md").read_text("utf-8")
     assert text.count("over 2 seeds") == 8
@@ -105,6 +106,7 @@ def test_a_grid_file_on_the_command_line(cli, photos):
         ("--method protonet --baseline maml", "Unknown baseline"),
         ("--method protonet --train-seeds 0", "--train-seeds"),
         ("--method protonet --method mahinet --dataset nothing", "Unknown dataset"),
+        ("--method protonet --train-seeds 1000000000", "at most 1,000"),
         ("nowhere.toml", "Cannot read"),
         ("", "nothing to compare"),
     ],
@@ -127,7 +129,7 @@ def test_the_papers_grids_take_any_suitable_dataset(file, photos, monkeypatch):
             job.impossible = label
             yield job
 
-    monkeypatch.setattr(grid, "_in_turn", only_plan)
+    monkeypatch.setattr(comparing, "_in_turn", only_plan)
     assert fsz.compare(file, dataset=photos, image_size=32).outline.order == planned
 
 
@@ -136,7 +138,9 @@ def test_ties_differences_and_unpaired_runs(tmp_path):
     weak = {"method": "protonet", "label": "weak", "head": "cosine"}
     twin = {"method": "protonet", "label": "twin", "set": {"head.squared": True}}
     results = fsz.compare(["protonet", weak, twin], **options).results
-    (section,) = arrange([*results, fsz.run("protonet", label="apart", seed=1, **options)])
+    (section,) = arrange(
+        [*results, fsz.run("protonet", label="apart", seed=1, **options)], "protonet"
+    )
     cells = {row: cell for row, _, cell in section.cells()}
     assert {row for row in cells if cells[row].tied} == {"protonet", "twin"}
     assert not any(cell.best for cell in cells.values())

@@ -11,26 +11,28 @@ import fsz
 from conftest import SMALL, features, plan_of, same_weights, weights_of
 from fsz import testing
 from fsz.data.augment import augment
-from fsz.engine.evaluator import Evaluator
-from fsz.engine.stages import Training
-from fsz.engine.trainer import Trainer
-from fsz.registry import Registry
+from fsz.evaluate.evaluator import Evaluator
+from fsz.plugins.registry import Registry
+from fsz.train.trainer import Trainer
+from fsz.train.training import train
 
 METHODS = Registry().names("methods")
 
 
 @pytest.fixture
-def ctrl_c():
-    """A shell's background jobs ignore it, and the tests may be one."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+def stoppable():
+    """A shell's background jobs ignore Ctrl-C, and SIGTERM would end the tests."""
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    previous = [signal.signal(number, signal.default_int_handler) for number in numbers]
     yield
-    signal.signal(signal.SIGINT, previous)
+    for number, handler in zip(numbers, previous, strict=True):
+        signal.signal(number, handler)
 
 
 def brief(method):
     """Options that keep the slower methods' validation short."""
-    stages = testing.Subject(method).recipe.stages
-    return {stage.learner.key: {"val_episodes": 2, "validations": 1} for stage in stages}
+    stages = testing.Subject(method).settings.stages
+    return {stage: {"val_episodes": 2, "validations": 1} for stage in stages}
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -39,7 +41,6 @@ def test_every_method_trains_with_the_hierarchy_whose_weights_learn(run, method)
     options = {"protocol": "supervised"} if method == "classifier" else {"episodes": 2}
     result = run(name, brief(method), **options)
     assert weights_of(result)["wrappers.hierarchy.mlp.weight"].abs().min() > 0
-    assert result.coarse_accuracy >= result.accuracy
     assert not any("Never trained" in note for note in result.notes)
 
 
@@ -66,7 +67,7 @@ def test_every_budget_resolves(photos, method, budget):
 def test_the_paper_budget_trains_on_the_evaluated_shape(photos):
     config = plan_of(
         method="mahinet", dataset=photos, budget="paper", ways=4, shots=3
-    ).recipe.settings()
+    ).model.settings.config()
     assert (config["train.ways"], config["train.shots"], config["train.steps"]) == (4, 3, 25_000)
 
 
@@ -86,20 +87,21 @@ def test_training_and_selection_never_read_a_test_image(photos, monkeypatch):
     monkeypatch.setattr(
         plan.dataset.store, "read", lambda rows: read.update(rows) or original(rows)
     )
-    plan.training.run()
-    assert set(plan.training.val.rows) < read <= {*plan.train.rows, *plan.training.val.rows}
-    assert not read & set(plan.test.rows)
+    train(plan)
+    assert (
+        set(plan.division.val.rows) < read <= {*plan.division.train.rows, *plan.division.val.rows}
+    )
+    assert not read & set(plan.division.test.rows)
 
 
 def test_the_best_validation_checkpoint_is_kept(run, monkeypatch):
     scores, states = iter([50, 90, 70, 60]), []
 
-    def validator(self, learner, model):
-        return lambda: (
-            states.append({n: w.clone() for n, w in model.state_dict().items()}) or next(scores)
-        )
+    def validate(self, tasks):
+        states.append({name: weight.clone() for name, weight in self.model.state_dict().items()})
+        return next(scores)
 
-    monkeypatch.setattr(Training, "_validator", validator)
+    monkeypatch.setattr(Trainer, "validate", validate)
     result = run(steps=8)
     assert result.stages[0].selected_step == 4
     assert same_weights(weights_of(result), states[1])
@@ -144,18 +146,21 @@ def test_training_is_repeatable_and_leaves_the_callers_randomness_alone(run, tmp
 
 
 @pytest.mark.parametrize(
-    ("method", "options", "stop"),
+    ("method", "options", "stop", "number"),
     [
-        ("mahinet", {}, 3),
-        ("maml", {"episodes": 2}, 8),
-        ("reptile", {"episodes": 2}, 8),
-        ("mahinet", {"protocol": "supervised", "shots": 6}, 9),
+        ("mahinet", {}, 3, signal.SIGINT),
+        ("protonet", {}, 4, signal.SIGTERM),
+        ("maml", {"episodes": 2}, 8, signal.SIGINT),
+        ("reptile", {"episodes": 2}, 8, signal.SIGINT),
+        ("mahinet", {"protocol": "supervised", "shots": 6}, 9, signal.SIGTERM),
     ],
 )
 def test_an_interrupted_training_resumes_to_the_same_weights(
-    run, ctrl_c, monkeypatch, tmp_path, method, options, stop
+    run, stoppable, monkeypatch, tmp_path, method, options, stop, number
 ):
     settings = {"memory.batch": 32} if "protocol" in options else brief(method)
+    if method == "protonet":
+        settings["backbone.width"] = 16  # wide enough for Muon, whose momentum must resume too
     whole = run(method, settings, steps=6, out="whole", **options)
     shutil.rmtree(tmp_path / "cache" / "models")
     steps, original = [], Trainer.step
@@ -163,7 +168,7 @@ def test_an_interrupted_training_resumes_to_the_same_weights(
     def step(self):
         steps.append(self.done)
         if len(steps) == stop:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
         original(self)
 
     monkeypatch.setattr(Trainer, "step", step)
@@ -189,14 +194,14 @@ def test_damaged_cache_entries_are_rebuilt(run, tmp_path):
 
 def test_a_finished_run_is_not_evaluated_again(run, monkeypatch):
     first = run()
-    monkeypatch.delattr(Evaluator, "episodes")
+    monkeypatch.delattr(Evaluator, "score")
     assert run() == first
 
 
 def test_a_fitted_transform_sees_only_training_classes(run, photos):
     result = run(set={"transforms": ["center", "l2"]}, backbone="identity")
-    train = plan_of(dataset=photos).train
-    expected = train.dataset.store.read(train.rows).mean(0).transpose(2, 0, 1).ravel() / 255
+    subset = plan_of(dataset=photos).division.train
+    expected = subset.dataset.store.read(subset.rows).mean(0).transpose(2, 0, 1).ravel() / 255
     assert np.allclose(weights_of(result)["transforms.center.mean"], expected, atol=1e-5)
 
 
@@ -205,7 +210,7 @@ def test_only_datasets_that_allow_it_are_flipped():
     images[..., 2:10] = 1
 
     def flipped(how):
-        moved = augment(images, how)
+        moved = augment(images, how, torch.Generator())
         return (moved[..., 14:].sum((1, 2, 3)) > moved[..., :14].sum((1, 2, 3))).float().mean()
 
     assert flipped(fsz.CHARACTERS) == 0

@@ -101,7 +101,12 @@ def test_folders_zips_and_tables_give_the_same_episodes(tmp_path):
     expected = {name: (f"g{i % 2}", 8) for i, name in enumerate(NAMES)}
     assert all(classes_of(form) == expected for form in forms)
     assert (
-        len({plan_of(dataset=form, split="all", ways=2, steps=0).test.digest for form in forms})
+        len(
+            {
+                plan_of(dataset=form, split="all", ways=2, steps=0).division.test.digest
+                for form in forms
+            }
+        )
         == 1
     )
 
@@ -128,8 +133,8 @@ def test_split_folders_split_classes_or_images(tmp_path):
         "drawn by fsz",
     )
     plan = plan_of(dataset=by_image, protocol="supervised")
-    assert {plan.dataset.store.index.split[row] for row in plan.test.rows} == {"test"}
-    assert len(plan_of(dataset=by_image, ways=2).test) == 2 * 16
+    assert {plan.dataset.store.index.split[row] for row in plan.division.test.rows} == {"test"}
+    assert len(plan_of(dataset=by_image, ways=2).division.test) == 2 * 16
 
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=40))
@@ -267,7 +272,7 @@ def test_torch_datasets_read_as_their_folders_do(flat):
         plans = [
             plan_of(dataset=d, split="all", ways=2, shots=1, steps=0) for d in (given_set, flat)
         ]
-        assert plans[0].test.digest == plans[1].test.digest
+        assert plans[0].division.test.digest == plans[1].division.test.digest
     with pytest.raises(fsz.InputError, match="normalisation"):
         fsz.data_info([(torch.randn(3, 8, 8), 0)])
 

@@ -14,8 +14,7 @@ from torch.testing import assert_close
 import fsz
 from conftest import SMALL, features, plan_of
 from fsz import testing
-from fsz.data.episodes import Sampler
-from fsz.engine.evaluator import Evaluator
+from fsz.evaluate.evaluator import Evaluator
 from fsz_plugins import prototypes
 from fsz_plugins.heads.dn4 import Dn4
 from fsz_plugins.heads.pt_map import PtMap
@@ -51,17 +50,18 @@ PAIRS = {
 
 
 def agreement(ours, theirs, plan, episodes=8):
-    draw = Sampler(plan.test, plan.shape, 0).draw(0, episodes)
-    evaluator = Evaluator(ours, plan.test, plan.device)
-    predicted, same = evaluator.predict(draw, evaluator.bank)[0], []
-    labels = torch.arange(plan.shape.ways).repeat_interleave(plan.shape.shots)
+    draw = plan.tasks.draw(0, episodes)
+    evaluator = Evaluator(ours, plan.device)
+    bank = evaluator.bank(plan.tasks.query)
+    predicted, same = evaluator.predict(plan.tasks, draw)[0], []
+    labels = torch.arange(plan.tasks.ways).repeat_interleave(plan.tasks.shots)
     for support, query, ways in zip(draw.support, draw.query, predicted, strict=True):
         with torch.no_grad():
-            theirs.eval().process_support_set(evaluator.bank.gather(support.ravel()), labels)
-            same.append(theirs(evaluator.bank.gather(query)).argmax(1) == ways)
+            theirs.eval().process_support_set(bank.gather(support.ravel()), labels)
+            same.append(theirs(bank.gather(query)).argmax(1) == ways)
     assert 0.4 < np.mean(predicted.numpy() == draw.labels) < 0.99  # neither hopeless nor trivial
     share = torch.cat(same).float().mean()
-    print(f"{type(theirs).__name__}, {plan.shape.ways}-way {plan.shape.shots}-shot: {share:.2%}")
+    print(f"{type(theirs).__name__}, {plan.tasks.ways}-way {plan.tasks.shots}-shot: {share:.2%}")
     return share
 
 

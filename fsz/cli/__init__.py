@@ -6,6 +6,7 @@ from itertools import pairwise
 import typer
 
 from fsz.cli import cache, comparing, data, listing, plugin, predicting, running
+from fsz.cli.options import Command
 from fsz.cli.output import errors
 from fsz.errors import FszError
 from fsz.progress import plain
@@ -17,13 +18,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(running.run)
-app.command()(comparing.compare)
-app.command()(comparing.report)
-app.command()(predicting.predict)
-app.command()(predicting.export)
-app.command("list")(listing.list_offers)
-app.command()(cache.cache)
+app.command(cls=Command)(running.run)
+app.command(cls=Command)(comparing.compare)
+app.command(cls=Command)(comparing.report)
+app.command(cls=Command)(predicting.predict)
+app.command(cls=Command)(predicting.export)
+app.command("list", cls=Command)(listing.list_entries)
+app.command(cls=Command)(cache.cache)
 app.add_typer(data.app, name="data")
 app.add_typer(plugin.app, name="plugin")
 

@@ -6,8 +6,8 @@ import typer
 from rich.filesize import decimal
 
 from fsz.cli.output import AsJson, console, line, print_json, table
-from fsz.files import cache_root
-from fsz.housekeeping import SECTIONS, cache_usage, clear_cache
+from fsz.runtime.files import cache_root
+from fsz.runtime.housekeeping import SECTIONS, cache_usage, clear_cache
 
 
 def cache(

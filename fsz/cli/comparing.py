@@ -13,13 +13,13 @@ from rich.text import Text
 
 import fsz
 from fsz import progress
-from fsz.cli.options import for_api, with_run_options
+from fsz.cli.options import Overwrite, for_api, with_run_options
 from fsz.cli.output import AsJson, console, errors, line, print_json, stdout_kept_clean, table
 from fsz.errors import FszError, InputError
 from fsz.progress import plain
 
 if TYPE_CHECKING:
-    from fsz.engine.grid import Comparison, Job
+    from fsz.api.comparing import Comparison, Job
 
 Baseline = Annotated[str | None, typer.Option(help="The method to pair the others with.")]
 Title = Annotated[str | None, typer.Option(help="The report's title.")]
@@ -34,6 +34,9 @@ def compare(
     context: typer.Context,
     grid: Annotated[Path | None, typer.Argument(help="A TOML grid. Options override it.")] = None,
     method: Annotated[list[str] | None, _listed_in("Method", "Repeat for each method.")] = None,
+    checkpoint: Annotated[
+        list[Path] | None, _listed_in("Method", "Repeat for each finished run.")
+    ] = None,
     ways: Annotated[str | None, _listed_in("Episodes", "Such as 5,20,50.")] = None,
     shots: Annotated[str | None, _listed_in("Episodes", "Such as 1,5.")] = None,
     train_seeds: Annotated[int, _listed_in("Training", "Trainings of each method.")] = 1,
@@ -49,6 +52,7 @@ def compare(
 ) -> None:
     """Run methods × ways × shots × training seeds on identical episodes."""
     options |= {"train_seeds": train_seeds, "baseline": baseline, "title": title}
+    options |= {"checkpoint": checkpoint}
     options |= {"ways": ways and ways.split(","), "shots": shots and shots.split(",")}
     typed = {
         n: v
@@ -143,7 +147,7 @@ def _print_tables(comparison: "Comparison") -> None:
         line(f"\nFor pictures: fsz report {folder} --output report.html")
 
 
-@with_run_options("plugins")
+@with_run_options("plugins", "thumbnails")
 def report(
     runs: Annotated[list[Path], typer.Argument(help="Directories with runs anywhere below them.")],
     output: Annotated[
@@ -151,8 +155,11 @@ def report(
     ],
     baseline: Baseline = None,
     title: Title = None,
+    overwrite: Overwrite = False,
     **options: Any,
 ) -> None:
     """Build a report from stored runs, with no training and no data."""
-    path = fsz.write_report(runs, output, baseline=baseline, title=title, **for_api(options))
+    path = fsz.write_report(
+        runs, output, baseline=baseline, title=title, overwrite=overwrite, **for_api(options)
+    )
     line(f"Wrote {path}")

@@ -8,7 +8,7 @@ import typer
 
 import fsz
 from fsz import progress
-from fsz.cli.options import for_api, with_run_options
+from fsz.cli.options import Command, Overwrite, for_api, with_run_options
 from fsz.cli.output import AsJson, console, line, print_json, stdout_kept_clean, table
 from fsz.errors import listed
 
@@ -16,19 +16,20 @@ app = typer.Typer(help="Inspect datasets.", no_args_is_help=True)
 _FAMILIES_SHOWN = 20
 
 
-@app.command()
+@app.command(cls=Command)
 @with_run_options("data_dir", "classes", "image_size", "set", "plugins")
 def info(
     name: Annotated[str, typer.Argument(help="A dataset's name, or a folder, zip or CSV.")],
     contact_sheet: Annotated[
         Path | None, typer.Option(help="Write sample images to this PNG.")
     ] = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Show a dataset's classes, hierarchy, counts, largest episodes and problems."""
     with stdout_kept_clean(), progress.showing():
-        found = fsz.data_info(name, contact_sheet, **for_api(options))
+        found = fsz.data_info(name, contact_sheet, overwrite, **for_api(options))
     if as_json:
         print_json(found)
         return

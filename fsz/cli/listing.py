@@ -8,15 +8,15 @@ import typer
 from fsz.cli.options import with_run_options
 from fsz.cli.output import AsJson, console, errors, print_json, stdout_kept_clean, table
 from fsz.errors import InputError, unknown
-from fsz.hookspecs import KINDS
+from fsz.plugins.hookspecs import KINDS
+from fsz.plugins.registry import LISTS, Plugin, Registry
 from fsz.progress import plain
-from fsz.registry import LISTS, Plugin, Registry
 
 _CHOICES = (*LISTS, "plugins")
 
 
 @with_run_options("plugins")
-def list_offers(
+def list_entries(
     kind: Annotated[str, typer.Argument(help=f"One of: {', '.join(_CHOICES)}.")] = "methods",
     as_json: AsJson = False,
     **options: list[Path] | None,
@@ -29,8 +29,8 @@ def list_offers(
         if kind == "plugins":
             rows = [_describe(plugin, registry) for plugin in registry.plugins]
         else:
-            offers = registry.listing(kind)
-            rows = [{"name": o.name, "summary": o.summary, "plugin": o.plugin} for o in offers]
+            entries = registry.listing(kind)
+            rows = [{"name": e.name, "summary": e.summary, "plugin": e.plugin} for e in entries]
     if as_json:
         print_json(rows)
     elif kind == "plugins":
@@ -47,7 +47,7 @@ def list_offers(
 def _describe(plugin: Plugin, registry: Registry) -> dict[str, Any]:
     """This imports the plugin's parts, to find those that cannot load."""
     parts = {
-        kind: [o.name for o in registry.listing(kind) if o.plugin == plugin.name] for kind in LISTS
+        kind: [e.name for e in registry.listing(kind) if e.plugin == plugin.name] for kind in LISTS
     }
     parts = {kind: names for kind, names in parts.items() if names}
     problems = list(plugin.errors)

@@ -6,16 +6,35 @@ from dataclasses import fields
 from typing import Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand
 
-from fsz.request import RunOptions, flag
+from fsz.errors import InputError
+from fsz.settings.request import RunOptions, flag
 
-Command = TypeVar("Command", bound=Callable[..., None])
+F = TypeVar("F", bound=Callable[..., None])
 
 
-def with_run_options(*names: str) -> Callable[[Command], Command]:
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the output even if fsz did not write it.")
+]
+
+
+class Command(TyperCommand):
+    """Refuses an option that is given twice, where the first value would silently be lost."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            takes_one = not (option.multiple or getattr(option, "is_flag", False))
+            if takes_one and given.count(option) > 1:
+                raise InputError(f"{option.opts[0]} is given twice, and takes one value. Keep one.")
+        return super().parse_args(ctx, args)
+
+
+def with_run_options(*names: str) -> Callable[[F], F]:
     """Replace a command's `**options` by these options, or by all that it lacks."""
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: F) -> F:
         own = dict(inspect.signature(command).parameters)
         del own["options"]
         parameters = []
@@ -47,7 +66,7 @@ def with_run_options(*names: str) -> Callable[[Command], Command]:
 
 def for_api(options: dict[str, Any]) -> dict[str, Any]:
     """Options as the Python API takes them."""
-    from fsz.options import parse_assignments
+    from fsz.settings.options import parse_assignments
 
     given = {name: value for name, value in options.items() if value not in (None, [])}
     return given | {"set": parse_assignments(given["set"])} if "set" in given else given

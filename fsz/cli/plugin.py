@@ -4,15 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from fsz.cli.options import for_api, with_run_options
+from fsz.cli.options import Command, for_api, with_run_options
 from fsz.cli.output import line
 from fsz.errors import InputError, unknown
-from fsz.registry import Registry
+from fsz.plugins.registry import Registry
 
 app = typer.Typer(help="Write and check plugins.", no_args_is_help=True)
 
-# A part is checked in the plainest method that can hold it.
-_HOST = "protonet"
 _SLOTS = {
     "backbones": "backbone",
     "prototypes": "prototypes",
@@ -23,16 +21,16 @@ _SLOTS = {
 }
 
 
-@app.command()
+@app.command(cls=Command)
 def new(name: Annotated[str, typer.Argument(help="The method's name, and its folder's.")]) -> None:
     """Write an installable plugin package in ./NAME."""
-    from fsz.scaffold import new_plugin
+    from fsz.plugins.scaffold import new_plugin
 
     line(f"Wrote {new_plugin(name)}. Next:")
     line(f"  pip install -e ./{name}\n  fsz plugin check {name}\n  fsz run --method {name}")
 
 
-@app.command()
+@app.command(cls=Command)
 @with_run_options("plugins", "set", "image_size")
 def check(
     name: Annotated[
@@ -79,17 +77,17 @@ def check(
 def _subjects(
     registry: Registry, name: str | None, plugins: set[str]
 ) -> dict[str, tuple[str, dict[str, Any]]]:
-    """By title, each method to check and its overrides."""
+    """By title, each method to check and its overrides. A part is checked in the default one."""
     if name and any(name == m or name.startswith(m + "+") for m in registry.names("methods")):
         return {name: (name, {})}
     subjects: dict[str, tuple[str, dict[str, Any]]] = {}
     for kind in ("methods", *_SLOTS):
-        for offer in registry.listing(kind):
-            family = offer.name.endswith("/*")
-            asked = name == offer.name or (family and (name or "").startswith(offer.name[:-1]))
-            if kind == "methods" and offer.plugin in plugins:
-                subjects[offer.name] = offer.name, {}
-            elif asked or (offer.plugin in plugins and not family):
-                part = name if asked else offer.name
-                subjects[f"{kind}: {part}"] = _HOST, {_SLOTS[kind]: part}
+        for entry in registry.listing(kind):
+            family = entry.name.endswith("/*")
+            asked = name == entry.name or (family and (name or "").startswith(entry.name[:-1]))
+            if kind == "methods" and entry.plugin in plugins:
+                subjects[entry.name] = entry.name, {}
+            elif asked or (entry.plugin in plugins and not family):
+                part = name if asked else entry.name
+                subjects[f"{kind}: {part}"] = registry.default("method"), {_SLOTS[kind]: part}
     return subjects

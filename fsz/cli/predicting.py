@@ -7,12 +7,22 @@ import typer
 
 import fsz
 from fsz import progress
-from fsz.cli.options import for_api, with_run_options
+from fsz.cli.options import Overwrite, for_api, with_run_options
 from fsz.cli.output import AsJson, console, line, print_json, stdout_kept_clean, table
 from fsz.errors import InputError
-from fsz.files import require_output
+from fsz.runtime.outputs import Output
 
-_MODEL = ("checkpoint", "method", "backbone", "prototypes", "head", "set", "plugins", "image_size")
+_MODEL = (
+    "checkpoint",
+    "method",
+    "backbone",
+    "prototypes",
+    "head",
+    "set",
+    "plugins",
+    "image_size",
+    "classes",
+)
 Support = Annotated[Path, typer.Option(help="Labelled examples: class folders, a zip or a CSV.")]
 
 
@@ -21,6 +31,9 @@ def predict(
     images: Annotated[list[Path], typer.Argument(help="Images, or folders or zips of them.")],
     support: Support,
     top: Annotated[int, typer.Option(min=1, help="Classes to give for each image.")] = 3,
+    balanced_queries: Annotated[
+        bool, typer.Option("--balanced-queries", help="Promise about as many images of each class.")
+    ] = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
@@ -28,7 +41,8 @@ def predict(
     samples = [sample for path in images for sample in _queries(path)]
     fsz.tune_allocator()
     with stdout_kept_clean(), progress.showing():
-        classifier = fsz.Classifier(**for_api(options)).fit(support)
+        classifier = fsz.Classifier(**for_api(options), balanced_queries=balanced_queries)
+        classifier.fit(support)
         pairs = list(zip(samples, classifier.top_k(samples, top), strict=True))
     if as_json:
         print_json(
@@ -61,18 +75,19 @@ def _queries(path: Path) -> "list[fsz.Sample]":
         return [fsz.Sample(path.read_bytes, "", str(path))]
     if not (files := tree.images_below(path)):
         raise InputError(f"There are no images in '{path}'.")
-    return [fsz.Sample(file.read, "", str(path / file.name)) for file in files]
+    return [fsz.Sample(file.read, "", str(file.path)) for file in files]
 
 
 @with_run_options(*_MODEL)
 def export(
     support: Support,
     output: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    overwrite: Overwrite = False,
     **options: Any,
 ) -> None:
     """Write a model and its support set as one ONNX file."""
-    require_output(output, [".onnx"])
+    Output(output, [".onnx"], overwrite)  # refused now, and not after the embedding
     with progress.showing():
         classifier = fsz.Classifier(**for_api(options), device="cpu").fit(support)
-        fsz.export(classifier, output)
+        fsz.export(classifier, output, overwrite)
     line(f"Wrote {output}, with {len(classifier.classes_)} classes.")

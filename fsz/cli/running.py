@@ -33,7 +33,7 @@ def _print_result(result: "Result") -> None:
     low, high = result.accuracy - width, result.accuracy + width
     clipped = f" ({max(0, low):.2f} to {min(100, high):.2f})" if low < 0 or high > 100 else ""
     line(f"Accuracy {result.accuracy:.2f}% ± {width:.2f}{clipped}{marked}", "bold")
-    if width == result.ci95 and result.protocol == "episodic":
+    if width == result.ci95 and result.unit == "episodes":
         scope = f"neither retraining nor images other than these {result.distinct_images:,}"
     else:
         scope = f"no retraining. The run used {result.distinct_images:,} distinct images"

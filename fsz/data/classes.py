@@ -11,7 +11,7 @@ from fsz.data.source import SPLITS
 from fsz.data.store import Index
 from fsz.data.tables import read_class_table
 from fsz.errors import InputError, listed
-from fsz.files import digest
+from fsz.runtime.files import digest
 
 _SHARES = {"test": 0.2, "val": 0.16}
 

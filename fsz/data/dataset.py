@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from fsz.data.features import Rescaling
 from fsz.data.images import Preprocessing
 from fsz.data.source import Augmentation
 from fsz.data.store import Store
 from fsz.errors import InputError, listed
-from fsz.files import digest
+from fsz.runtime.files import digest
 
 _TEST_SHARE_OF_IMAGES = 0.1
 _VAL_SHARE_OF_IMAGES = 0.2
@@ -33,6 +34,8 @@ class Dataset:
     name: str
     origin: str
     published: bool
+    public: bool
+    options: dict[str, Any]
     store: Store
     classes: list[ClassInfo]
     rows: np.ndarray
@@ -41,8 +44,7 @@ class Dataset:
     """Each image's index in `classes`."""
     image_splits: np.ndarray | None
     """Each image's split, where the source splits images and not classes."""
-    preprocessing: Preprocessing | None
-    """None for precomputed features."""
+    preprocessing: Preprocessing | Rescaling
     augmentation: Augmentation
     drawn_split: bool
     """Whether fsz drew the class split."""
@@ -54,7 +56,18 @@ class Dataset:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return (*self.store.shape[-1:], *self.store.shape[:-1])
+        return self.store.input_shape
+
+    @property
+    def image_size(self) -> int | None:
+        """None for precomputed features."""
+        return self.preprocessing.size if isinstance(self.preprocessing, Preprocessing) else None
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the images, their classes, the hierarchy and the splits, at any image size."""
+        splits = None if self.image_splits is None else self.image_splits.tolist()
+        return digest(self.split("all").digest, self.classes, splits)
 
     @cached_property
     def contents(self) -> np.ndarray:
@@ -124,6 +137,10 @@ class Subset:
     @property
     def coarse_names(self) -> tuple[str, ...]:
         return tuple(sorted({info.coarse for info in self.classes if info.coarse is not None}))
+
+    def padded(self) -> tuple[np.ndarray, np.ndarray]:
+        """All its images as one uneven support set: indices `[W, S]` and their mask."""
+        return padded(self.counts)
 
     def where(self, chosen: np.ndarray) -> "Subset":
         return Subset(self.dataset, self.name, self.members[chosen])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fsz import progress
 from fsz.errors import InputError
-from fsz.files import cache_dir, locked
+from fsz.runtime.files import cache_dir, locked
 
 
 class Remote(NamedTuple):

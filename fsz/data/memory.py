@@ -1,65 +1,39 @@
-"""Datasets that a Python caller holds: torch datasets, and precomputed features."""
+"""Images that a Python caller holds."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from PIL import Image
 
 from fsz.data.source import Picture, Sample, Source
-from fsz.data.store import Index, Store
-from fsz.data.tables import split_name
 from fsz.errors import InputError
 
 
-@dataclass(frozen=True, eq=False)
-class Features:
-    """Vectors `[N, D]` with a label each, and perhaps a coarse label and a split each."""
+class ImageList(Source):
+    """Images without labels."""
 
-    vectors: Any
-    labels: Sequence[Any]
-    coarse: Sequence[Any] | None = None
-    splits: Sequence[str] | None = None
-    name: str = "features"
+    published = False
 
+    def __init__(self, images: Sequence[Any]) -> None:
+        if isinstance(images, str | Path) or not len(images):
+            raise InputError("Pass a list of at least one image.")
+        self.images = images
+        self.on_disk = all(isinstance(image, str | Path) for image in images)
 
-class FeatureStore(Store):
-    def __init__(self, features: Features) -> None:
-        self.vectors = as_vectors(features.vectors)
-        self.shape = self.vectors.shape[1:]
-        count = len(self.vectors)
+    def files(self) -> list[Path]:
+        return [Path(image).expanduser().resolve() for image in self.images] if self.on_disk else []
 
-        def column(name: str) -> list[Any]:
-            values = getattr(features, name)
-            if values is not None and len(values) != count:
-                raise InputError(f"There are {count} vectors but {len(values)} {name}.")
-            return [None] * count if values is None else [_text(value) for value in values]
-
-        self.index = Index(
-            label=column("labels"),
-            name=[f"row {row}" for row in range(count)],
-            coarse=column("coarse"),
-            split=[split and split_name(split, "splits") for split in column("splits")],
-            content=[xxhash.xxh3_64_intdigest(vector.data) for vector in self.vectors],
-        )
-
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        return self.vectors[rows]
-
-
-def as_vectors(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        values = values.detach().float().cpu()
-    vectors = np.ascontiguousarray(values, np.float32)
-    if vectors.ndim != 2 or not vectors.size:
-        raise InputError(f"Features must have the shape [N, D], not {list(vectors.shape)}.")
-    if not np.isfinite(vectors).all():
-        row = np.isfinite(vectors).all(1).argmin()
-        raise InputError(f"Row {row} of the features holds NaN or infinity.")
-    return vectors
+    def samples(self) -> Iterator[Sample]:
+        for place, image in enumerate(self.images):
+            if isinstance(image, Sample):
+                yield image
+            elif isinstance(image, str | Path):
+                yield Sample(Path(image).expanduser().read_bytes, "", str(image))
+            else:
+                yield Sample(as_picture(image), "", f"image {place}")
 
 
 class TorchSource(Source):
@@ -76,12 +50,14 @@ class TorchSource(Source):
         self.dataset = dataset
 
     def samples(self) -> Iterator[Sample]:
-        names = getattr(self.dataset, "classes", None)
+        names = getattr(self.dataset, "classes", ())
         for row in range(len(self.dataset)):
             image, label, *rest = self.dataset[row]
-            label = _text(label)
-            label = str(names[int(label)]) if names is not None and label.isdigit() else label
-            yield Sample(as_picture(image), label, f"item {row}", _text(rest[0]) if rest else None)
+            indexes = len(names) and not isinstance(label, str) and label_text(label).isdigit()
+            label = str(names[int(label)]) if indexes else label_text(label)
+            yield Sample(
+                as_picture(image), label, f"item {row}", label_text(rest[0]) if rest else None
+            )
 
 
 def as_picture(image: Any) -> Picture:
@@ -90,6 +66,7 @@ def as_picture(image: Any) -> Picture:
         return image
     if isinstance(image, torch.Tensor):
         image = image.detach().cpu()
+        image = image.float() if image.is_floating_point() else image
         image = image.permute(1, 2, 0) if image.ndim == 3 else image
     pixels = np.asarray(image)
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "fbiu":
@@ -106,5 +83,5 @@ def as_picture(image: Any) -> Picture:
     return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
 
 
-def _text(label: Any) -> str:
+def label_text(label: Any) -> str:
     return str(label.item() if hasattr(label, "item") else label)

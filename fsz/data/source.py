@@ -49,6 +49,8 @@ class Source:
     """Whose class names these are. Datasets that split the same classes share an origin."""
     published: bool = True
     """If false, copies of an image are dropped so that they cannot leak across a split."""
+    public: bool = False
+    """Anyone can get its images, so runs and reports may hold thumbnails of them."""
     image_size: int | None = None
     """The default side. None means the images' own, up to 84."""
     channels: int = 3

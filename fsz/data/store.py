@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL
 
 from fsz import progress
 from fsz.data.images import Preprocessing, decode_all, enlarge
 from fsz.data.source import Sample, Source
 from fsz.errors import InputError
-from fsz.files import cache_dir, digest, file_digest, locked, replacing, write_whole
-from fsz.provenance import engine_digest, source_digest
+from fsz.runtime.files import cache_dir, digest, file_digest, locked, replacing, stamp, write_whole
+from fsz.runtime.provenance import code_digest
 
 _LARGEST_VERIFIED = 2 << 30
 
@@ -47,6 +46,11 @@ class Store:
 
     def __len__(self) -> int:
         return len(self.index.label)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """`[C, H, W]`, or `[D]`."""
+        return (*self.shape[-1:], *self.shape[:-1])
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         """uint8 `[N, H, W, C]`, or float32 `[N, D]`."""
@@ -88,21 +92,12 @@ def open_store(source: Source, identity: Any, how: Preprocessing) -> ImageStore:
 
     A source without an `identity` is always decoded, over the last one like it.
     """
-    code = source_digest([type(source)]), engine_digest("data/*.py"), PIL.__version__
-    key = digest(identity, asdict(how), code, sorted(map(_stamp, source.files())))
+    code = code_digest(type(source), __name__)
+    key = digest(identity, asdict(how), code, sorted(map(stamp, source.files())))
     pixels = cache_dir("images") / f"{key}.pixels"
     with locked(pixels):
         header = (identity and _intact_header(pixels)) or _build(source, how, pixels)
         return ImageStore(pixels, header, how)
-
-
-def _stamp(path: Path) -> tuple[str, int, int, int]:
-    try:
-        status = path.stat()
-    except OSError:
-        return str(path), 0, 0, 0  # decoding will name it
-    # The change time catches a replacement that keeps the size and the modification time.
-    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _intact_header(pixels: Path) -> dict[str, Any] | None:

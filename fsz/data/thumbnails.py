@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image
 
 from fsz.data.dataset import Subset
+from fsz.data.images import Preprocessing
 
 _THUMBNAIL_SIDE = 64
 
@@ -11,7 +12,7 @@ _THUMBNAIL_SIDE = 64
 def thumbnails(subset: Subset, indices: np.ndarray) -> np.ndarray:
     """Indices `[...]` to uint8 RGB `[..., side, side, 3]`, as people would see the images."""
     how = subset.dataset.preprocessing
-    assert how
+    assert isinstance(how, Preprocessing)
     side = min(how.size, _THUMBNAIL_SIDE)
     pixels = subset.dataset.store.read(subset.rows[indices.ravel()])
     pixels = np.broadcast_to(255 - pixels if how.invert else pixels, (*pixels.shape[:3], 3))

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from fsz.errors import InputError
+from fsz.errors import InputError, encodable
 
 # Formats that Pillow may lack are listed too: such a photo is then refused, not left out.
 IMAGE_ENDINGS = (
@@ -23,6 +23,8 @@ class File(NamedTuple):
     parts: tuple[str, ...]
     """The path below the root."""
     read: Callable[[], bytes]
+    path: Path
+    """As the system spells it, which for a file in a zip leads through the zip."""
 
     @property
     def name(self) -> str:
@@ -39,7 +41,7 @@ def is_zip(path: Path) -> bool:
 
 def composed(text: str) -> str:
     """macOS writes `ü` as two code points, and people type one. Stray bytes become escapes."""
-    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
+    return unicodedata.normalize("NFC", encodable(text))
 
 
 def _is_litter(name: str) -> bool:
@@ -64,7 +66,7 @@ def walk(root: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def on_disk(path: Path, root: Path) -> File:
-    return File(tuple(map(composed, path.parts[len(root.parts) :])), path.read_bytes)
+    return File(tuple(map(composed, path.parts[len(root.parts) :])), path.read_bytes, path)
 
 
 def zip_members(archive: Path) -> Iterator[File]:
@@ -78,7 +80,9 @@ def zip_members(archive: Path) -> Iterator[File]:
     for info in opened.infolist():
         parts = tuple(composed(info.filename).replace("\\", "/").removeprefix("./").split("/"))
         if parts[-1] and not any(map(_is_litter, parts)):
-            yield File(parts, partial(_read_member, opened, info))
+            yield File(
+                parts, partial(_read_member, opened, info), archive / info.filename.lstrip("/")
+            )
 
 
 def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure as Canvas
 from PIL import Image
 
 from fsz.errors import InputError
-from fsz.registry import Registry
+from fsz.plugins.registry import Registry
 from fsz.report.charts import Chart, Charts, fullest
 from fsz.report.figure import Figure
 from fsz.report.tables import notes_of, tables_of
@@ -65,42 +65,57 @@ def _best_first(section: Section) -> list[tuple[str, Result]]:
     return [(f"{row}, {column.title}", cell.runs[0]) for row, column, cell in cells]
 
 
-def _confusions(section: Section) -> dict[str, Any]:
+def _exhibits(run: Result, thumbnails: bool) -> dict[str, np.ndarray]:
+    return {
+        name: array for name, array in run.exhibits().items() if name in _shown(run, thumbnails)
+    }
+
+
+def _shown(run: Result, thumbnails: bool) -> set[str]:
+    """A run of format 1 holds thumbnails that nobody asked for."""
+    hidden = set() if thumbnails or run.thumbnails else {"confusions", "support"}
+    return run.exhibit_names() - hidden
+
+
+def _confusions(section: Section, thumbnails: bool) -> dict[str, Any]:
     name, run = _best_first(section)[0]
-    images = run.exhibits().get("confusions")
+    images = _exhibits(run, thumbnails).get("confusions")
     pairs = [
         {"pair": pair, "strips": [] if images is None else list(map(_strip, images[place]))}
         for place, pair in enumerate(run.confusions)
     ]
-    return {"of": name, "pairs": pairs}
+    return {"of": name, "pairs": pairs, "pictured": images is not None}
 
 
 def _plugin_figures(
-    section: Section, registry: Registry, notes: list[str]
+    section: Section, registry: Registry, thumbnails: bool, notes: list[str]
 ) -> Iterator[dict[str, str]]:
-    runs = [(name, run, run.exhibit_names()) for name, run in _best_first(section)]
+    runs = [(name, run, _shown(run, thumbnails)) for name, run in _best_first(section)]
     for kind in registry.names("figures"):
         try:
             figure: Figure = registry.load("figures", kind)()
             for name, run, _ in [each for each in runs if each[2] >= set(figure.needs)][:1]:
-                draw = partial(figure.draw, exhibits=run.exhibits())
+                draw = partial(figure.draw, exhibits=_exhibits(run, thumbnails))
                 yield _drawn(Chart(figure.title or kind, f"{name}. {figure.caption}", draw))
         except Exception as error:  # a plugin's picture is not worth the report
             cause = error if isinstance(error, InputError) else repr(error)
             notes.append(f"The figure '{kind}' could not be drawn: {cause}")
 
 
-def html(title: str, sections: Sequence[Section], registry: Registry) -> str:
+def html(title: str, sections: Sequence[Section], registry: Registry, thumbnails: bool) -> str:
     views = []
     for section in sections:
         notes = notes_of(section)
-        figures = [*map(_drawn, Charts(section)), *_plugin_figures(section, registry, notes)]
+        figures = [
+            *map(_drawn, Charts(section)),
+            *_plugin_figures(section, registry, thumbnails, notes),
+        ]
         views.append(
             {
                 "title": section.title,
                 "tables": tables_of(section),
                 "figures": figures,
-                "confusions": _confusions(section),
+                "confusions": _confusions(section, thumbnails),
                 "notes": notes,
             }
         )

@@ -1,9 +1,11 @@
 """A section's tables as plain text cells, which every format then renders."""
 
 from collections.abc import Callable, Iterable
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from fsz.results.comparison import Cell, Column, Section
+from fsz.results.metrics import METRICS
 from fsz.results.result import Result
 from fsz.results.statistics import ALPHA
 
@@ -33,7 +35,7 @@ def setting(run: Result) -> str:
     """Whatever could make a comparison with this run unfair."""
     steps = " + ".join(f"{stage.steps:,}" for stage in run.stages)
     facts = (
-        f"{run.config['backbone']}{f' at {run.image_size} px' if run.image_size else ''}",
+        f"{run.settings.backbone.name}{f' at {run.image_size} px' if run.image_size else ''}",
         run.pretraining and f"pretrained on {run.pretraining}",
         f"{run.budget}, {steps} steps" if steps else "no training",
         "transductive" if run.transductive else None,
@@ -99,32 +101,34 @@ def difference_table(section: Section) -> Table | None:
     )
 
 
-MEASURES: dict[str, tuple[str, str, Callable[[Result], float | None]]] = {
-    "coarse_accuracy": ("Coarse accuracy", ".2f", lambda r: r.coarse_accuracy),
-    "mistakes_within_coarse": ("Mistakes within coarse", ".1f", lambda r: r.mistakes_within_coarse),
-    "calibration_error": ("Calibration error", ".2f", lambda r: r.calibration_error),
-    "parameters": ("Parameters", ",.0f", lambda r: r.parameters),
-    "train_seconds": ("Training (s)", ",.0f", lambda r: r.seconds.train),
-    "eval_seconds": ("Evaluation (s)", ",.1f", lambda r: r.seconds.eval),
-}
+class Measure(NamedTuple):
+    name: str
+    title: str
+    style: str
+    of: Callable[[Result], float | None]
+
+
+MEASURES = (
+    *(Measure(m.name, m.title, f".{m.digits}f", methodcaller("metric", m.name)) for m in METRICS),
+    Measure("parameters", "Parameters", ",.0f", lambda run: run.parameters),
+    Measure("train_seconds", "Training (s)", ",.0f", lambda run: run.seconds.train),
+    Measure("eval_seconds", "Evaluation (s)", ",.1f", lambda run: run.seconds.eval),
+)
 
 
 def measures_table(section: Section) -> Table:
     rows = []
     for row, column, cell in section.cells():
-        values = ((cell.mean(value), style) for _, style, value in MEASURES.values())
+        values = ((cell.mean(measure.of), measure.style) for measure in MEASURES)
         figures = [
             Text(ABSENT if value is None else format(value, style)) for value, style in values
         ]
         rows.append([Text(row, f"{column.title}, {cell.runs[0].device}"), *figures])
     caption = (
-        "The share of queries put in the right coarse class, the share of mistakes that stay in "
-        "it, and the expected calibration error over 15 bins, all in percent. Evaluations that "
-        "follow another of the same model reuse its features."
+        f"In percent: {'; '.join(metric.meaning for metric in METRICS)}. Evaluations that follow "
+        "another of the same model reuse its features."
     )
-    return Table(
-        "More than accuracy", caption, ["Method", *(m[0] for m in MEASURES.values())], rows
-    )
+    return Table("More than accuracy", caption, ["Method", *(m.title for m in MEASURES)], rows)
 
 
 def tables_of(section: Section) -> list[Table]:
@@ -155,8 +159,8 @@ def record(row: str, column: Column, cell: Cell) -> dict[str, Any]:
         "difference_ci95": found and found.ci95,
         "p_holm": found and found.p,
         "published": run.published and run.published.accuracy,
-        **{name: cell.mean(value) for name, (*_, value) in MEASURES.items()},
-        "backbone": run.config["backbone"],
+        **{measure.name: cell.mean(measure.of) for measure in MEASURES},
+        "backbone": run.settings.backbone.name,
         "image_size": run.image_size,
         "pretraining": run.pretraining,
         "budget": run.budget,

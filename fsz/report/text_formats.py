@@ -104,7 +104,7 @@ def comma_separated(title: str, sections: Sequence[Section]) -> str:
         return f"'{value}" if risky else value
 
     records = [
-        record(*cell) | {"baseline": section.baseline}
+        record(*cell) | {"baseline": section.baseline, "older_data": section.outdated}
         for section in sections
         for cell in section.cells()
     ]

@@ -9,9 +9,18 @@ from typing import TypeVar
 import numpy as np
 
 from fsz.errors import unknown
+from fsz.results.outline import Outline
 from fsz.results.result import Result
-from fsz.results.statistics import ALPHA, Difference, Scores, holm, t_interval, welch_p
-from fsz.results.store import Outline
+from fsz.results.statistics import (
+    ALPHA,
+    Accuracies,
+    Difference,
+    holm,
+    mean_accuracies,
+    paired_difference,
+    t_interval,
+    welch_p,
+)
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -37,8 +46,8 @@ class Cell:
     """Its p is corrected by Holm's method."""
 
     @cached_property
-    def scores(self) -> Scores:
-        return Scores(self.runs)
+    def accuracies(self) -> Accuracies:
+        return mean_accuracies(self.runs)
 
     def mean(self, value: Callable[[Result], float | None]) -> float | None:
         values = [found for run in self.runs if (found := value(run)) is not None]
@@ -56,8 +65,8 @@ class Cell:
     def interval(self) -> float:
         """Over episodes, of the mean over seeds. A run's own where that is over images."""
         widths = [run.interval[0] for run in self.runs]
-        over_images = self.runs[0].protocol == "supervised" or widths != [r.ci95 for r in self.runs]
-        return max(widths) if over_images else t_interval(self.scores.episodes) or 0.0
+        over_images = self.runs[0].unit == "images" or widths != [r.ci95 for r in self.runs]
+        return max(widths) if over_images else t_interval(self.accuracies["episodes"]) or 0.0
 
     @property
     def seed_spread(self) -> float | None:
@@ -65,7 +74,7 @@ class Cell:
 
     def minus(self, other: "Cell") -> Difference:
         """With several seeds on both sides, a difference must hold across seeds too."""
-        paired = self.scores.minus(other.scores)
+        paired = paired_difference(self.accuracies, other.accuracies, self.runs[0].unit)
         return paired._replace(p=max(paired.p, welch_p(self.by_seed, other.by_seed)))
 
 
@@ -96,36 +105,71 @@ class Section:
     rows: list[str]
     columns: list[Column]
     baseline: str
+    outdated: bool
+    """Later runs had other data under the same name."""
 
     def cells(self) -> list[tuple[str, Column, Cell]]:
         return [(row, c, c.cells[row]) for c in self.columns for row in self.rows if row in c.cells]
 
 
 def arrange(
-    results: Sequence[Result], baseline: str | None = None, outline: Outline | None = None
+    results: Sequence[Result],
+    baseline: str | None = None,
+    outline: Outline | None = None,
+    usual_baseline: str | None = None,
 ) -> list[Section]:
-    """The default baseline is the outline's, or its first method, or protonet."""
+    """Without a `baseline` it is the outline's, or its first method, or the usual one."""
     outline = outline or Outline()
-    groups = _grouped(results, lambda r: (r.dataset, r.split, r.protocol))
-    sections = [_section(runs, baseline, outline) for _, runs in sorted(groups.items())]
+    latest = set(outline.latest)
+    newest_first = sorted(results, key=lambda r: (r.run_key in latest, r.finished), reverse=True)
+    ages: dict[str, int] = {}
+    for runs in _grouped(newest_first, lambda r: r.dataset).values():
+        ages |= _ages_of_data(runs)
+    groups = _grouped(newest_first, lambda r: (ages[r.run_key], r.dataset, r.split, r.protocol))
+    wishes = [baseline, outline.baseline, *outline.order[:1], usual_baseline]
+    sections = [
+        _section(runs, outline, wishes, outdated=age > 0)
+        for (age, *_), runs in sorted(groups.items())
+    ]
     if baseline and not any(section.baseline == baseline for section in sections):
         raise unknown("baseline", baseline, {row for section in sections for row in section.rows})
     return sections
 
 
-def _section(results: list[Result], baseline: str | None, outline: Outline) -> Section:
+def _ages_of_data(newest_first: list[Result]) -> dict[str, int]:
+    """By run key: 0 for the runs on the latest data of this name, 1 for the one before, ..."""
+    key_of_episodes = {r.episodes_hash: r.data_key for r in reversed(newest_first) if r.data_key}
+    hashes_of_options: dict[tuple[object, ...], list[str]] = defaultdict(list)
+    versions, ages = [newest_first[0].data_key or ""], {}
+    for run in newest_first:
+        options = run.split, run.protocol, run.shape, run.queries, run.episodes, run.seed
+        hashes = hashes_of_options[*options, run.within_coarse, run.imbalance]
+        hashes.append(run.episodes_hash)
+        # A run of format 1 has no key. Its data differs if the same options gave other episodes.
+        guess = versions[0] if run.episodes_hash == hashes[0] else "earlier"
+        version = run.data_key or key_of_episodes.get(run.episodes_hash) or guess
+        if version not in versions:
+            versions.append(version)
+        ages[run.run_key] = versions.index(version)
+    return ages
+
+
+def _section(
+    newest_first: list[Result], outline: Outline, wishes: list[str | None], outdated: bool
+) -> Section:
+    names = _row_names(newest_first)
     places = {label: place for place, label in enumerate(outline.order)}
-    results = sorted(results, key=lambda r: (places.get(r.label, len(places)), r.label, r.budget))
-    names = _row_names(results)
+    results = sorted(
+        newest_first, key=lambda r: (places.get(r.label, len(places)), r.label, r.budget)
+    )
     rows = list(dict.fromkeys(names[result.run_key] for result in results))
     columns = _columns(results)
     for column, runs in columns:
         for name, own in _grouped(runs, lambda r: names[r.run_key]).items():
-            by_seed = {run.train_seed: run for run in own}
+            by_seed = {run.train_seed: run for run in reversed(own)}
             column.cells[name] = Cell([by_seed[seed] for seed in sorted(by_seed)])
         column.mark_best()
-    wishes = (baseline, outline.baseline, *outline.order[:1], "protonet", rows[0])
-    baseline = next(row for row in wishes if row in rows)
+    baseline = next((row for row in wishes if row and row in rows), rows[0])
     tests = [
         (cell, cell.minus(column.cells[baseline]))
         for column, _ in columns
@@ -134,23 +178,27 @@ def _section(results: list[Result], baseline: str | None, outline: Outline) -> S
     ]
     for (cell, difference), p in zip(tests, holm([test.p for _, test in tests]), strict=True):
         cell.versus_baseline = difference._replace(p=p)
-    first = results[0]
-    kind = "images" if first.protocol == "supervised" else "classes"
-    return Section(
-        f"{first.dataset}, {first.split} {kind}", rows, [c for c, _ in columns], baseline
-    )
+    last = newest_first[0]
+    title = f"{last.dataset}, {last.split} {last.holds_out}"
+    if outdated:
+        title += f" (older data, last run on {last.finished:%Y-%m-%d at %H:%M} UTC)"
+    return Section(title, rows, [column for column, _ in columns], baseline, outdated)
 
 
-def _row_names(results: list[Result]) -> dict[str, str]:
+def _row_names(newest_first: list[Result]) -> dict[str, str]:
     """By run key. Runs of one label share a row only if nothing but their seed differs."""
     names: dict[str, str] = {}
-    for label, runs in _grouped(results, lambda r: r.label).items():
+    for label, runs in _grouped(newest_first, lambda r: r.label).items():
         variants = _grouped(runs, lambda r: (r.budget, r.image_size))
         for (budget, size), own in variants.items():
             name = f"{label} ({budget}, {size} px)" if len(variants) > 1 else label
             columns = _grouped(own, lambda r: r.episodes_hash).values()
-            mixed = any(len({run.recipe_key for run in column}) > 1 for column in columns)
-            names |= {r.run_key: f"{name} #{r.recipe_key[:6]}" if mixed else name for r in own}
+            # Columns may have a recipe each, as under the `paper` budget. One is outdated only
+            # where a newer one ran on the same episodes.
+            replaced = {r.recipe_key for c in columns for r in c if r.recipe_key != c[0].recipe_key}
+            for run in own:
+                older = run.recipe_key in replaced
+                names[run.run_key] = f"{name} (older, #{run.recipe_key[:6]})" if older else name
     return names
 
 
@@ -174,6 +222,7 @@ def _columns(results: list[Result]) -> list[tuple[Column, list[Result]]]:
         parts += [f"imbalance {first.imbalance:g}"] if first.imbalance else []
         columns.append((Column(", ".join(parts), first), runs))
     for twins in _grouped((column for column, _ in columns), lambda c: c.title).values():
-        for column in twins if len(twins) > 1 else ():
-            column.title += f", episodes {column.example.episodes_hash[:6]}"
+        if len(twins) > 1:
+            for column in twins:
+                column.title += f", episodes {column.example.episodes_hash[:6]}"
     return columns

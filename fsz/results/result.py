@@ -1,15 +1,17 @@
 """What a run found, as `result.json` holds it."""
 
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 from safetensors import SafetensorError, safe_open
 
 from fsz.errors import InputError
+from fsz.settings.records import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SMALL_DATASET = 5000
 """Below this many distinct images, episodes repeat the same few, and their interval misleads."""
 
@@ -48,7 +50,9 @@ class Published(_Record):
 
 
 class Result(_Record):
-    """Accuracies, intervals and errors are in percent."""
+    """Accuracies, intervals and errors are in percent. Each of `METRICS` is an attribute too."""
+
+    model_config = ConfigDict(extra="allow")
 
     format_version: int = FORMAT_VERSION
     method: str
@@ -57,6 +61,9 @@ class Result(_Record):
     dataset: str
     split: str
     protocol: str
+    holds_out: Literal["classes", "images"]
+    unit: Literal["episodes", "images"]
+    """What intervals and paired tests count."""
     ways: int
     shots: int | None
     queries: int | None
@@ -70,13 +77,10 @@ class Result(_Record):
 
     accuracy: float
     ci95: float | None
-    """Half a Student-t interval over episodes, or over test images if supervised."""
+    """Half a Student-t interval over its units."""
     ci95_images: float
     """The longer arm of a Wilson interval over the distinct query images."""
     distinct_images: int
-    coarse_accuracy: float | None
-    mistakes_within_coarse: float | None
-    calibration_error: float
     confusions: list[Confusion]
     published: Published | None
 
@@ -84,20 +88,39 @@ class Result(_Record):
     run_key: str
     recipe_key: str
     """Equal for models that differ only in their training seed."""
+    data_key: str | None
+    """Identifies the whole dataset. None for a run of format 1."""
     transductive: bool
     pretraining: str | None
     parameters: int
     device: str
     seconds: Seconds
+    finished: datetime
     stages: list[StageRecord]
     notes: list[str]
     drawn_split: dict[str, list[str]] | None
     """The classes of each split, where fsz drew it."""
     dropped_classes: list[str]
-    config: dict[str, Any]
+    thumbnails: bool
+    """Whether a report may show its images unasked."""
+    settings: Settings
     versions: dict[str, str]
+    files: dict[str, str] = {}
+    """The checksum of each other file of the run."""
 
     directory: Path = Field(default=Path(), exclude=True)
+    unsaved: dict[str, Any] = Field(default={}, exclude=True)
+    """Its arrays by file name, until it is saved."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def config(self) -> dict[str, Any]:
+        """`settings`, by the keys that `--set` takes."""
+        return self.settings.config()
+
+    def metric(self, name: str) -> float | None:
+        """None where it does not apply, or was not yet measured when the run was stored."""
+        return getattr(self, name, None)
 
     @property
     def small(self) -> bool:
@@ -108,7 +131,7 @@ class Result(_Record):
         """The half-width to show, and what it is."""
         if self.ci95 is None or (self.small and self.ci95_images > self.ci95):
             return self.ci95_images, "95% Wilson interval over the distinct query images"
-        over = "test images" if self.protocol == "supervised" else f"{self.episodes} episodes"
+        over = "test images" if self.unit == "images" else f"{self.episodes} episodes"
         return self.ci95, f"95% Student-t interval over {over}"
 
     @property
@@ -127,17 +150,23 @@ class Result(_Record):
 
     def scores(self) -> dict[str, np.ndarray]:
         """`episodes`: each one's accuracy. `asked` and `missed`: counts for each image."""
-        with self._open("scores") as file:
-            return {name: file.get_tensor(name) for name in file.offset_keys()}
+        return self._arrays("scores")
 
     def exhibits(self) -> dict[str, np.ndarray]:
         """Thumbnails, and what the parts stored for figures."""
-        with self._open("exhibits") as file:
-            return {name: file.get_tensor(name) for name in file.offset_keys()}
+        return self._arrays("exhibits")
 
     def exhibit_names(self) -> set[str]:
+        if self.unsaved:
+            return set(self.exhibits())
         with self._open("exhibits") as file:
             return set(file.keys())
+
+    def _arrays(self, name: str) -> dict[str, np.ndarray]:
+        if self.unsaved:
+            return self.unsaved[name]
+        with self._open(name) as file:
+            return {key: file.get_tensor(key) for key in file.offset_keys()}
 
     def _open(self, name: str) -> Any:
         path = self.directory / f"{name}.safetensors"

@@ -1,16 +1,17 @@
 """Intervals, paired tests and Holm's correction."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, stdtr, stdtrit
+from scipy import stats
 
 from fsz.errors import InputError
 from fsz.results.result import Result
 
 ALPHA = 0.05
+Accuracies = dict[str, np.ndarray]
+"""Of each of the `episodes`, and perhaps of each of the `images`."""
 
 
 class Difference(NamedTuple):
@@ -23,41 +24,36 @@ def t_interval(values: np.ndarray) -> float | None:
     """Half the 95% Student-t interval of the mean. None for a single value."""
     if len(values) < 2:
         return None
-    return float(stdtrit(len(values) - 1, 1 - ALPHA / 2) * _standard_error(values))
-
-
-def _standard_error(values: np.ndarray) -> float:
-    return float(values.std(ddof=1) / math.sqrt(len(values)))
+    return float(stats.t.ppf(1 - ALPHA / 2, len(values) - 1) * stats.sem(values))
 
 
 def wilson_interval(accuracy: float, count: int) -> float:
     """The longer arm of the 95% Wilson interval, in percent. It is not zero at 100%."""
-    p, k = accuracy / 100, ndtri(1 - ALPHA / 2) ** 2 / count
-    centre, half = (p + k / 2) / (1 + k), math.sqrt(k * p * (1 - p) + k * k / 4) / (1 + k)
-    return float(100 * (half + abs(centre - p)))
+    right = round(accuracy / 100 * count)
+    low, high = stats.binomtest(right, count).proportion_ci(1 - ALPHA, "wilson")
+    return float(100 * max(right / count - low, high - right / count))
 
 
 def paired_test(first: np.ndarray, second: np.ndarray) -> Difference:
     """The two-sided paired t-test of `first - second`."""
     differences = first - second
-    mean, interval = float(differences.mean()), t_interval(differences)
-    if interval is None:
+    mean = float(differences.mean())
+    if len(differences) < 2:
         return Difference(mean, 100.0, 1.0)
-    if not interval:
-        return Difference(mean, 0.0, float(mean == 0))
-    t = abs(mean) / _standard_error(differences)
-    return Difference(mean, interval, float(2 * stdtr(len(differences) - 1, -t)))
+    if np.ptp(differences) < 1e-9:
+        return Difference(mean, 0.0, float(abs(mean) < 1e-9))
+    test = stats.ttest_rel(first, second)
+    return Difference(
+        mean, float(test.confidence_interval(1 - ALPHA).high - mean), float(test.pvalue)
+    )
 
 
 def welch_p(first: np.ndarray, second: np.ndarray) -> float:
-    """Welch's two-sided t-test. 0 where either side has no spread to test against."""
-    if min(len(first), len(second)) < 2:
+    """Welch's two-sided t-test. 0 where there is no spread to test against."""
+    if min(len(first), len(second)) < 2 or not (np.ptp(first) or np.ptp(second)):
         return 0.0
-    a, b = _standard_error(first) ** 2, _standard_error(second) ** 2
-    if not a + b:
-        return 0.0
-    freedom = (a + b) ** 2 / (a * a / (len(first) - 1) + b * b / (len(second) - 1))
-    return float(2 * stdtr(freedom, -abs(first.mean() - second.mean()) / math.sqrt(a + b)))
+    ours, theirs = ((side.mean(), side.std(ddof=1), len(side)) for side in (first, second))
+    return float(stats.ttest_ind_from_stats(*ours, *theirs, equal_var=False).pvalue)
 
 
 def holm(p_values: Sequence[float], tests: int | None = None) -> list[float]:
@@ -69,40 +65,39 @@ def holm(p_values: Sequence[float], tests: int | None = None) -> list[float]:
     return adjusted.clip(max=1).tolist()
 
 
-class Scores:
-    """The scores of runs on the same episodes, averaged over those runs."""
+def image_accuracies(asked: np.ndarray, missed: np.ndarray) -> np.ndarray:
+    """Of the images that were asked at all."""
+    return 100 - 100 * missed[asked > 0] / asked[asked > 0]
 
-    def __init__(self, results: Sequence[Result]) -> None:
-        self.first = results[0]
-        for result in results:
-            self._require_same_episodes(result)
-        stored = [result.scores() for result in results]
-        self.episodes = np.mean([scores["episodes"] for scores in stored], 0)
-        self.images = None
-        if self.first.small or self.first.protocol == "supervised":
-            asked = stored[0]["asked"]
-            missed = np.mean([scores["missed"] for scores in stored], 0)
-            self.images = 100 - 100 * missed[asked > 0] / asked[asked > 0]
 
-    def _require_same_episodes(self, other: Result) -> None:
-        if other.episodes_hash != self.first.episodes_hash:
-            raise InputError(
-                f"{self.first.label} and {other.label} ran on different episodes, and cannot be "
-                "paired. Give both the same dataset, shape, --episodes and --seed."
-            )
+def mean_accuracies(results: Sequence[Result]) -> Accuracies:
+    """Averaged over runs on the same episodes. Images count where there are few, or as the unit."""
+    stored = [result.scores() for result in results]
+    found = {"episodes": np.mean([scores["episodes"] for scores in stored], 0)}
+    if results[0].small or results[0].unit == "images":
+        missed = np.mean([scores["missed"] for scores in stored], 0)
+        found["images"] = image_accuracies(stored[0]["asked"], missed)
+    return found
 
-    def minus(self, other: "Scores") -> Difference:
-        """Paired over episodes, or over images, or on a small dataset by the weaker of the two."""
-        self._require_same_episodes(other.first)
-        by_episode = paired_test(self.episodes, other.episodes)
-        if self.images is None or other.images is None:
-            return by_episode
-        by_image = paired_test(self.images, other.images)
-        if self.first.protocol == "supervised":
-            return by_image
-        return Difference(by_episode.mean, *map(max, by_episode[1:], by_image[1:]))
+
+def paired_difference(first: Accuracies, second: Accuracies, unit: str) -> Difference:
+    """Paired over the unit. On a small dataset it must hold over images too."""
+    over_units = paired_test(first[unit], second[unit])
+    if unit == "images" or "images" not in first:
+        return over_units
+    over_images = paired_test(first["images"], second["images"])
+    return Difference(
+        mean=over_units.mean,
+        ci95=max(over_units.ci95, over_images.ci95),
+        p=max(over_units.p, over_images.p),
+    )
 
 
 def difference(first: Result, second: Result) -> Difference:
     """`first` minus `second` in points of accuracy, paired."""
-    return Scores([first]).minus(Scores([second]))
+    if first.episodes_hash != second.episodes_hash:
+        raise InputError(
+            f"{first.label} and {second.label} ran on different episodes, and cannot be paired. "
+            "Give both the same dataset, shape, --episodes and --seed."
+        )
+    return paired_difference(mean_accuracies([first]), mean_accuracies([second]), first.unit)

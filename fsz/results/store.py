@@ -7,15 +7,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+import xxhash
+from pydantic import ValidationError
 from safetensors.numpy import save
 
 from fsz.errors import InputError, listed
-from fsz.files import PARTIAL, locked, require_output, write_whole
+from fsz.results.migrations import migrated_result
 from fsz.results.result import FORMAT_VERSION, Result
+from fsz.runtime.files import PARTIAL, file_digest, locked, write_whole
 
 RESULT, MODEL = "result.json", "model.safetensors"
-_OUTLINE = "comparison.fsz.json"
 _MARKER = ".fsz-run"
 _FILES = {RESULT, MODEL, "scores.safetensors", "exhibits.safetensors"}
 
@@ -43,7 +44,11 @@ def load_result(directory: str | Path) -> Result:
         raise InputError(f"'{path}' is damaged: {error}. Restore it, or remove the run.") from None
     require_known_format((isinstance(stored, dict) and stored.get("format_version")) or None, path)
     try:
+        stored = migrated_result(stored, path.stat().st_mtime)
+        stored.pop("config", None)  # it is a view of the settings
         return Result.model_validate(stored | {"directory": path.parent})
+    except (KeyError, AttributeError) as error:
+        raise InputError(f"'{path}' is damaged: check {error}.") from None
     except ValidationError as error:
         fields = listed(dict.fromkeys(problem["loc"][0] for problem in error.errors()))
         raise InputError(f"'{path}' is damaged: check {fields}.") from None
@@ -62,27 +67,46 @@ def find_results(places: Iterable[str | Path | Result]) -> list[Result]:
     return list({result.run_key: result for result in found}.values())
 
 
+def holds_a_run(directory: Path) -> bool:
+    return (directory / _MARKER).exists()
+
+
+def is_whole(result: Result) -> bool:
+    """Whether each file of a run is as it was saved."""
+    paths = {result.directory / name: checksum for name, checksum in result.files.items()}
+    return all(path.is_file() and file_digest(path) == saved for path, saved in paths.items())
+
+
 @contextmanager
 def claim(directory: Path, run_key: str) -> Iterator[Result | None]:
-    """Hold a directory for one run. Yields the result if that run is already there."""
+    """Hold a directory for one run. Yields the result if that run is already there, and whole."""
+    if stored := _finished(directory, run_key):
+        yield stored
+        return
     with ExitStack() as stack:
         try:
             if not (directory / RESULT).exists():
                 _refuse_foreign_files(directory)
-                directory.mkdir(parents=True, exist_ok=True)
-                (directory / _MARKER).touch()
-                stack.enter_context(locked(directory / _MARKER))
+            directory.mkdir(parents=True, exist_ok=True)
+            (directory / _MARKER).touch()
+            stack.enter_context(locked(directory / _MARKER))
         except OSError as error:
             raise InputError(
                 f"Cannot write to '{directory}': {error.strerror}. Choose another --out."
             ) from None
-        stored = load_result(directory) if (directory / RESULT).exists() else None
-        if stored and stored.run_key != run_key:
-            raise InputError(
-                f"'{directory}' holds a different run: its options, data or code are not these. "
-                "Choose another --out."
-            )
-        yield stored
+        yield _finished(directory, run_key)  # by whoever held the lock
+
+
+def _finished(directory: Path, run_key: str) -> Result | None:
+    if not (directory / RESULT).exists():
+        return None
+    stored = load_result(directory)
+    if stored.run_key != run_key:
+        raise InputError(
+            f"'{directory}' holds a different run: its options, data or code are not these. "
+            "Choose another --out."
+        )
+    return stored if is_whole(stored) else None
 
 
 def _refuse_foreign_files(directory: Path) -> None:
@@ -95,15 +119,25 @@ def _refuse_foreign_files(directory: Path) -> None:
         )
 
 
-def save_result(result: Result, **arrays: dict[str, np.ndarray]) -> None:
+def save_run(directory: Path, result: Result, model: bytes) -> Result:
+    """Returns the result as it is now stored."""
+    files = {MODEL: model}
+    for name, arrays in result.unsaved.items():
+        contiguous = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
+        files[f"{name}.safetensors"] = save(contiguous)
+    checksums = {name: xxhash.xxh3_128_hexdigest(content) for name, content in files.items()}
+    text = result.model_copy(update={"files": checksums}).model_dump_json(indent=1) + "\n"
+    return _write(directory, files | {RESULT: text.encode()})
+
+
+def _write(directory: Path, files: Mapping[str, bytes]) -> Result:
     """`result.json` comes last, so a directory that has it is whole."""
-    for name, named in arrays.items():
-        contiguous = {key: np.ascontiguousarray(array) for key, array in named.items()}
-        write_whole(result.directory / f"{name}.safetensors", save(contiguous))
-    write_whole(result.directory / RESULT, result.model_dump_json(indent=1) + "\n")
-    for leftover in result.directory.glob(f".*{PARTIAL}"):
+    for name in (*_FILES - {RESULT}, RESULT):
+        write_whole(directory / name, files[name])
+    for leftover in directory.glob(f".*{PARTIAL}"):
         with suppress(OSError):
             leftover.unlink()
+    return load_result(directory)
 
 
 def pack_run(directory: Path) -> dict[str, bytes]:
@@ -112,31 +146,4 @@ def pack_run(directory: Path) -> dict[str, bytes]:
 
 def unpack_run(files: Mapping[str, bytes], directory: Path) -> Result:
     with claim(directory, json.loads(files[RESULT])["run_key"]) as stored:
-        for name in () if stored else (*_FILES - {RESULT}, RESULT):
-            write_whole(directory / name, files[name])
-    return load_result(directory)
-
-
-class Outline(BaseModel):
-    """How a comparison wants its runs presented."""
-
-    title: str | None = None
-    baseline: str | None = None
-    order: list[str] = []
-
-
-def save_outline(directory: Path, outline: Outline) -> None:
-    if (directory / _MARKER).exists():
-        raise InputError(f"'{directory}' holds a single run. Choose another --out.")
-    write_whole(require_output(directory / _OUTLINE, [".json"]), outline.model_dump_json(indent=1))
-
-
-def find_outline(places: Iterable[str | Path | Result]) -> Outline:
-    """The outline of the first of `places` that has an intact one."""
-    for place in places:
-        if not isinstance(place, Result):
-            with suppress(OSError, ValidationError):
-                return Outline.model_validate_json(
-                    (Path(place).expanduser() / _OUTLINE).read_bytes()
-                )
-    return Outline()
+        return stored or _write(directory, files)

@@ -116,6 +116,14 @@ def fsz_datasets() -> list[Entry]:
 
 
 @hookimpl
+def fsz_protocols() -> list[Entry]:
+    return _entries(
+        ("episodic", "protocols.episodic:Episodic", "N-way K-shot episodes of new classes"),
+        ("supervised", "protocols.supervised:Supervised", "All classes at once, on new images"),
+    )
+
+
+@hookimpl
 def fsz_figures() -> list[Entry]:
     return _entries(
         ("memory", "figures:MemoryMap", "t-SNE of memory slots among image features"),

@@ -23,6 +23,10 @@ class Statistics(TorchFunctionMode):
         super().__init__()
         self.real, self.recorded, self.replayed = real, recorded, iter(recorded)
 
+    @property
+    def replaying(self) -> bool:
+        return self.real is None
+
     def of_next_layer(self, measure: Callable[[Tensor], Moments]) -> Moments:
         """`measure` gets a mask of the rows that count."""
         if self.real is None:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vjp, vmap
 
@@ -14,6 +15,8 @@ import fsz
 from fsz_plugins.batch_statistics import Moments, using
 
 Weights = dict[str, Tensor]
+_OF_TASK = "task:"
+"""Marks those of θ that the head made for this episode."""
 
 
 class _Bound(nn.Module):
@@ -42,8 +45,8 @@ class GradientSteps(fsz.Adapter):
 
     def __init__(
         self,
-        steps: NonNegativeInt = 5,
-        test_steps: NonNegativeInt | None = None,
+        steps: fsz.Repeats = 5,
+        test_steps: fsz.Repeats | None = None,
         lr: PositiveFloat = 0.01,
         clip: NonNegativeFloat = 0.0,
         order: Literal[1, 2] = 2,
@@ -57,11 +60,14 @@ class GradientSteps(fsz.Adapter):
         self.lr, self.clip, self.order, self.statistics = lr, clip, order, statistics
         self.adapts_backbone = backbone
         self.learn_lr, self.entropy = learn_lr, entropy
-        self.transductive = bool(entropy) or (backbone and statistics == "batch")
+        self.assumes_balance = backbone and statistics == "batch"
+        self.transductive = bool(entropy) or self.assumes_balance
         self.rates = nn.ParameterDict()
 
     def attach(self, model: fsz.Model) -> None:
-        for name, weight in self._adaptable(model).items() if self.learn_lr else ():
+        if not self.learn_lr:
+            return
+        for name, weight in self._adaptable(model).items():
             self.rates[name.replace(".", "/")] = nn.Parameter(torch.zeros_like(weight))
 
     def _adaptable(self, model: fsz.Model) -> Weights:
@@ -130,62 +136,82 @@ class GradientSteps(fsz.Adapter):
         self, model: fsz.Model, episode: fsz.Episodes, steps: int
     ) -> tuple[Weights, fsz.Task | None]:
         """The model's adapted weights, and the task if the head keeps weights of its own in it."""
-        labels, weights = episode.support_labels(), self._adaptable(model)
-        # `lower` weights make the features; `upper` ones and the task's `own` make the logits.
-        lower = {n: w for n, w in weights.items() if n.startswith("backbone.")}
-        upper = {n: w for n, w in weights.items() if n not in lower}
-        task = None
-        exactness = torch.no_grad if self.order == 1 else nullcontext
-
-        def embed(lower: Weights) -> Weights:
-            def features() -> Weights:
-                embedded, statistics = self._support(model, episode)
-                query = {"query": self._queries(model, episode, statistics)} if self.entropy else {}
-                return {"support": embedded.support, **query}
-
-            return _with(model, lower, features)
-
-        def loss(features: Weights, upper: Weights, own: Weights) -> Tensor:
-            def criterion() -> Tensor:
-                support = features["support"]
-                seen = replace(task, weights=own) if task else _prepared(model, episode, support)
-                total = model.criterion(support.flatten(1, 2), seen, labels)
-                if not self.entropy:
-                    return total
-                logs = model.score(features["query"], seen).log_softmax(2)
-                return total - self.entropy * (logs.exp() * logs).sum(2).mean()
-
-            return _with(model, upper, criterion)
-
-        # The gradient is taken in two halves, so that one pass both starts the head and trains it.
+        theta, task = self._adaptable(model), None
         for step in range(steps):
-            features, pull_back = vjp(embed, lower)[:2] if lower else (embed(lower), None)
+            features, to_backbone = self._features(model, episode, theta)
             if step == 0 and (first := _prepared(model, episode, features["support"])).weights:
                 task = first
-            own = task.weights if task else {}
-            with exactness():
-                at_features, *rest = grad(loss, (0, 1, 2))(features, upper, own)
-                gradients: list[Weights] = [pull_back(at_features)[0] if pull_back else {}, *rest]
-                rate = self._rate([each for group in gradients for each in group.values()])
-            lower, upper, own = (
-                {
-                    name: weight - self._own(rate, name) * slopes[name]
-                    for name, weight in group.items()
-                }
-                for group, slopes in zip((lower, upper, own), gradients, strict=True)
-            )
-            task = task and replace(task, weights=own)
-        return lower | upper, task
+                theta |= {_OF_TASK + name: weight for name, weight in task.weights.items()}
+            # To first order, the gradient is a constant.
+            with torch.no_grad() if self.order == 1 else nullcontext():
+                gradient = self._gradient(model, episode, task, theta, features, to_backbone)
+                rate = self._clipped_rate(gradient)
+            alpha = {name: self._learned(name, rate) for name in theta}
+            theta = {name: theta[name] - alpha[name] * gradient[name] for name in theta}  # Eq. 1
+        return _separated(theta, task)
 
-    def _own(self, rate: Tensor | float, name: str) -> Tensor | float:
-        key = name.replace(".", "/")
-        return rate * (1 + self.rates[key]) if key in self.rates else rate
+    def _features(
+        self, model: fsz.Model, episode: fsz.Episodes, theta: Weights
+    ) -> tuple[Weights, Callable[[Weights], Weights]]:
+        """What the loss looks at, and a function from its gradient there to the backbone's.
 
-    def _rate(self, gradients: list[Tensor]) -> Tensor | float:
-        if not (self.clip and gradients):
+        Taking the gradient in these two halves lets one pass both start the head and train it.
+        """
+
+        def embed() -> Weights:
+            embedded, statistics = self._support(model, episode)
+            if not self.entropy:
+                return {"support": embedded.support}
+            return {"support": embedded.support, "query": self._queries(model, episode, statistics)}
+
+        backbone = {name: w for name, w in theta.items() if name.startswith("backbone.")}
+        if not backbone:
+            return embed(), lambda at_features: {}
+        features, pull_back = vjp(partial(_with, model, function=embed), backbone)[:2]
+        return features, lambda at_features: pull_back(at_features)[0]
+
+    def _gradient(
+        self,
+        model: fsz.Model,
+        episode: fsz.Episodes,
+        task: fsz.Task | None,
+        theta: Weights,
+        features: Weights,
+        to_backbone: Callable[[Weights], Weights],
+    ) -> Weights:
+        """∇ loss(support), for each of θ."""
+
+        def loss(features: Weights, above_backbone: Weights) -> Tensor:
+            weights, own_task = _separated(above_backbone, task)
+            return _with(model, weights, partial(self._loss, model, episode, own_task, features))
+
+        above_backbone = {name: w for name, w in theta.items() if not name.startswith("backbone.")}
+        at_features, at_weights = grad(loss, (0, 1))(features, above_backbone)
+        return to_backbone(at_features) | at_weights
+
+    def _loss(
+        self, model: fsz.Model, episode: fsz.Episodes, task: fsz.Task | None, features: Weights
+    ) -> Tensor:
+        support = features["support"]
+        task = task or _prepared(model, episode, support)
+        support_loss = model.criterion(support.flatten(1, 2), task, episode.support_labels())
+        if not self.entropy:
+            return support_loss
+        log_p = model.score(features["query"], task).log_softmax(2)
+        query_entropy = -(log_p.exp() * log_p).sum(2).mean()
+        return support_loss + self.entropy * query_entropy
+
+    def _clipped_rate(self, gradient: Weights) -> Tensor | float:
+        """`lr`, shrunk as if the gradient were no longer than `clip`."""
+        if not (self.clip and gradient):
             return self.lr
-        length = fsz.root(torch.stack([each.square().sum() for each in gradients]).sum())
+        length = fsz.root(torch.stack([each.square().sum() for each in gradient.values()]).sum())
         return self.lr * self.clip / length.clamp_min(self.clip)
+
+    def _learned(self, name: str, alpha: Tensor | float) -> Tensor | float:
+        """Meta-SGD's α for one weight."""
+        key = name.replace(".", "/")
+        return alpha * (1 + self.rates[key]) if key in self.rates else alpha
 
     def _adapted(
         self,
@@ -235,3 +261,10 @@ class GradientSteps(fsz.Adapter):
 
 def _prepared(model: fsz.Model, episode: fsz.Episodes, support: Tensor) -> fsz.Task:
     return model.prepare(replace(episode, support=support))
+
+
+def _separated(theta: Weights, task: fsz.Task | None) -> tuple[Weights, fsz.Task | None]:
+    """Those of θ that are the model's, and the task with the others."""
+    own = {name.removeprefix(_OF_TASK): w for name, w in theta.items() if name.startswith(_OF_TASK)}
+    weights = {name: w for name, w in theta.items() if not name.startswith(_OF_TASK)}
+    return weights, task and replace(task, weights=own)

@@ -1,5 +1,6 @@
 """MahiNet's coarse classifier and factorised probability (Liu et al. 2020, Eqs. 5 to 7)."""
 
+from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Literal
 
@@ -85,10 +86,11 @@ class Hierarchy(fsz.Wrapper):
         coarse = product.masked_fill(strangers, -torch.inf).logsumexp(2)
         return inner - (coarse * real).sum() / real.sum()
 
-    def note(self, unseen_coarse: bool) -> str | None:
-        if not unseen_coarse:
+    def note(self, new_names: Sequence[str | None]) -> str | None:
+        if not new_names:
             return None
+        names = fsz.listed(("none given" if name is None else name for name in new_names), 3)
         return (
-            "In tasks with a coarse class that training never saw, the hierarchy shaped training "
-            "only."
+            f"In tasks with a coarse class that training never saw ({names}), the hierarchy "
+            "shaped training only."
         )

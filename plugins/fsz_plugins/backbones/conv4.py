@@ -1,10 +1,11 @@
 """The four-block network of Vinyals et al. 2016."""
 
 import math
+from functools import partial
 from typing import Annotated, Any, cast
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -21,7 +22,7 @@ class Conv4(fsz.Backbone):
     def __init__(
         self,
         context: fsz.Context,
-        width: PositiveInt = 64,
+        width: fsz.Width = 64,
         leak: NonNegativeFloat = 0.0,
         pooled: Blocks = 4,
         unpadded: Blocks = 0,
@@ -49,24 +50,22 @@ class Block(nn.Module):
         self.padding = padding
 
     def forward(self, x: Tensor) -> Tensor:
-        """Convolution, BatchNorm, activation, pooling; but only the pooled map is touched twice.
-
-        Pooling commutes with the activation, with a shift and with a positive scale. So wherever
-        the moments are known beforehand, BatchNorm folds into the kernel and a late shift.
-        """
+        """activation(pool(norm(conv(x)))), by the fastest way that BatchNorm's moments allow."""
         episode = batch_statistics.current.get()
         thin = self.conv.in_channels <= 3  # so that the moments are cheap to get from the input
-        if episode and episode.real is not None and not thin:
-            return self._measured_late(x, episode)
-        if episode:
-            found = episode.of_next_layer(lambda real: self._patch_moments(x, real))
-        elif not self.training:
-            found = cast(Moments, (self.norm.running_mean, self.norm.running_var))
-        elif thin and x.is_cpu:
-            found = self._tracked(x)
-        else:
+        if episode is None and not self.training:
+            return self._folded(x, cast(Moments, (self.norm.running_mean, self.norm.running_var)))
+        if episode is None and thin and x.is_cpu:
+            return self._folded(x, self._tracked_batch_moments(x))
+        if episode is None:
             return self.activation(self.pool(self.norm(self.conv(x))))
-        scale, shift = self._affine(found)
+        if thin or episode.replaying:
+            return self._folded(x, episode.of_next_layer(partial(self._patch_moments, x)))
+        return self._measured_late(x, episode)
+
+    def _folded(self, x: Tensor, known: Moments) -> Tensor:
+        """BatchNorm's scale goes into the kernel. Its shift commutes with pooling, so it waits."""
+        scale, shift = self._affine(known)
         pooled = self.pool(self._convolve(x, scale))
         return self.activation(pooled + per_channel(shift.to(pooled.dtype), x))
 
@@ -87,25 +86,24 @@ class Block(nn.Module):
         return affine(found, self.norm.weight, self.norm.bias, self.norm.eps)
 
     def _convolve(self, x: Tensor, scale: Tensor) -> Tensor:
-        # Laid out channels-last by hand: with one input channel, torch cannot tell the layout.
-        kernel = (self.conv.weight * scale.view(-1, 1, 1, 1)).permute(0, 2, 3, 1)
-        kernel = kernel.reshape(-1).view(kernel.shape).permute(0, 3, 1, 2)
-        return F.conv2d(x, kernel, padding=self.padding)
+        kernel = self.conv.weight * scale.view(-1, 1, 1, 1)
+        return F.conv2d(x, _channels_last(kernel), padding=self.padding)
 
     @torch.autocast("cpu", enabled=False)
     def _patch_moments(self, images: Tensor, real: Tensor) -> Moments:
-        """The outputs' moments, from the mean and covariance of the input patches: tiny."""
+        """An output is w·patch, so its mean is w·μ and its variance wᵀΣw, over the patches."""
         padded = F.pad(images, (self.padding,) * 4).contiguous()
-        patches = padded.unfold(2, 3, 1).unfold(3, 3, 1).permute(1, 4, 5, 0, 2, 3)
-        patches, real = patches.flatten(0, 2).flatten(2), real.to(images.dtype)
+        windows = padded.unfold(2, 3, 1).unfold(3, 3, 1)  # [N, C, H, W, 3, 3]
+        patches = windows.permute(1, 4, 5, 0, 2, 3).flatten(0, 2).flatten(2)  # [9 C, N, H W]
+        real = real.to(images.dtype)
         count = real.sum() * patches.shape[2]
-        centre = patches.sum(2) @ real / count
-        centred = ((patches - centre.view(-1, 1, 1)) * real.unsqueeze(1)).flatten(1)
+        mean = patches.sum(2) @ real / count
+        centred = ((patches - mean.view(-1, 1, 1)) * real.unsqueeze(1)).flatten(1)
+        covariance = centred @ centred.T / count
         weight = self.conv.weight.flatten(1)
-        variance = (weight @ (centred @ centred.T / count) * weight).sum(1)
-        return weight @ centre, variance.clamp_min(0)
+        return weight @ mean, (weight @ covariance * weight).sum(1).clamp_min(0)
 
-    def _tracked(self, images: Tensor) -> Moments:
+    def _tracked_batch_moments(self, images: Tensor) -> Moments:
         """The batch's moments, which also update the running ones as BatchNorm would."""
         mean, variance = self._patch_moments(images, images.new_ones(len(images)))
         count = len(images) * math.prod(side + 2 * self.padding - 2 for side in images.shape[2:])
@@ -114,3 +112,9 @@ class Block(nn.Module):
             norm.running_mean.lerp_(mean, norm.momentum)
             norm.running_var.lerp_(variance * count / max(1, count - 1), norm.momentum)
         return mean, variance
+
+
+def _channels_last(kernel: Tensor) -> Tensor:
+    """Laid out by hand: with one input channel, torch cannot tell the two layouts apart."""
+    turned = kernel.permute(0, 2, 3, 1)
+    return turned.reshape(-1).view(turned.shape).permute(0, 3, 1, 2)

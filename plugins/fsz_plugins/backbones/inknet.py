@@ -1,10 +1,10 @@
 """A small residual network for characters, which centres the ink and looks from eight sides."""
 
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -60,9 +60,9 @@ class InkNet(fsz.Backbone):
     def __init__(
         self,
         context: fsz.Context,
-        width: PositiveInt = 32,
-        depth: NonNegativeInt = 1,
-        features: PositiveInt = 128,
+        width: fsz.Width = 32,
+        depth: Annotated[int, Field(ge=0, le=100)] = 1,
+        features: fsz.Width = 128,
         views: Literal[1, 4, 8] = 8,
     ) -> None:
         super().__init__()

@@ -2,7 +2,6 @@
 
 from itertools import pairwise
 
-from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -36,7 +35,7 @@ class ResNet12(fsz.Backbone):
     """Oreshkin et al. 2018, with the widths of Lee et al. 2019 and without DropBlock."""
 
     def __init__(
-        self, context: fsz.Context, widths: tuple[PositiveInt, ...] = (64, 160, 320, 640)
+        self, context: fsz.Context, widths: tuple[fsz.Width, ...] = (64, 160, 320, 640)
     ) -> None:
         super().__init__()
         sizes = pairwise([context.image_shape[0], *widths])

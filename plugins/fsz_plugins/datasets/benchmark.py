@@ -31,6 +31,7 @@ def on_github(folder: str, **checksums: str) -> tuple[fsz.Remote, ...]:
 
 
 class Benchmark(fsz.Source):
+    public = True
     title = ""
     split_files: tuple[fsz.Remote, ...] = ()
     archives: tuple[fsz.Remote, ...] = ()

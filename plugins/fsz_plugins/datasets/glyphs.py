@@ -27,6 +27,7 @@ class Glyphs(fsz.Source):
     """A fine class is a character, and a coarse class its Unicode block."""
 
     origin = "glyphs"
+    public = True
     image_size, channels = 28, 1
     augmentation = fsz.CHARACTERS
     note = (

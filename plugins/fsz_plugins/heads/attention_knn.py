@@ -4,7 +4,6 @@ import math
 from typing import Literal
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import fsz
@@ -31,7 +30,7 @@ class AttentionKnn(fsz.Head):
     def __init__(
         self,
         context: fsz.Context,
-        top_k: PositiveInt = 1,
+        top_k: fsz.Count = 1,
         attention: bool = True,
         metric: Literal["euclidean", "cosine"] = "euclidean",
     ) -> None:

@@ -1,6 +1,5 @@
 """Linear discriminant analysis of the support set, with a shrunken covariance."""
 
-import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
@@ -24,9 +23,7 @@ class Discriminant(Linear):
         centres = fsz.masked_mean(task.support, task.mask)
         residuals = ((task.support - centres.unsqueeze(2)) * task.mask.unsqueeze(3)).flatten(1, 2)
         spread = residuals.square().sum((1, 2)) / task.mask.sum((1, 2))
-        penalty = (self.shrinkage * spread).clamp_min(torch.finfo(spread.dtype).eps)[:, None, None]
-        whitened = centres - ridge_regression(residuals, residuals @ centres.mT, penalty).mT
-        return {
-            "weight": 2 * self.scale * whitened,
-            "bias": -self.scale * (whitened * centres).sum(2),
-        }
+        penalty = (self.shrinkage * spread).where(spread > 0, 1)[:, None, None]
+        directions = centres - fsz.origin_among(centres)
+        explained = ridge_regression(residuals, residuals @ directions.mT, penalty).mT
+        return self.nearest_centre(centres, directions - explained)

@@ -1,7 +1,7 @@
 """DN4 (Li et al. 2019): an image-to-class measure over local descriptors."""
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -13,7 +13,7 @@ class Dn4(fsz.Head):
 
     needs_maps = True
 
-    def __init__(self, neighbours: PositiveInt = 3, scale: PositiveFloat = 1.0) -> None:
+    def __init__(self, neighbours: fsz.Count = 3, scale: PositiveFloat = 1.0) -> None:
         super().__init__()
         self.neighbours, self.scale = neighbours, scale
 

@@ -22,7 +22,16 @@ class Linear(fsz.Head):
         centres = fsz.masked_mean(task.slots, task.slot_mask)
         if self.start == "zero":
             centres = torch.zeros_like(centres)
-        return {"weight": 2 * self.scale * centres, "bias": -self.scale * centres.square().sum(2)}
+        return self.nearest_centre(centres, centres - fsz.origin_among(centres))
+
+    def nearest_centre(self, centres: Tensor, directions: Tensor) -> dict[str, Tensor]:
+        """-s ‖q - c‖² as a linear layer, but for a term that all classes share.
+
+        With o near the centres, that is 2s (c - o)·q - s (c - o)·(c + o). `directions` is c - o,
+        times the metric if there is one.
+        """
+        bias = -self.scale * (directions * (centres + fsz.origin_among(centres))).sum(2)
+        return {"weight": 2 * self.scale * directions, "bias": bias}
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
         return torch.baddbmm(task.weights["bias"].unsqueeze(2), task.weights["weight"], query.mT).mT

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -20,7 +20,7 @@ class Matching(fsz.Head):
     def __init__(
         self,
         context: fsz.Context,
-        reads: NonNegativeInt = 0,
+        reads: fsz.Repeats = 0,
         scale: PositiveFloat = 20.0,
         normalise: Literal["both", "support"] = "both",
     ) -> None:

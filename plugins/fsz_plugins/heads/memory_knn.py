@@ -1,7 +1,6 @@
 """MahiNet's fine classifier for supervised learning: the MLP's logits plus the KNN's."""
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 
 import fsz
@@ -18,8 +17,8 @@ class MemoryKnn(Classifier):
     def __init__(
         self,
         context: fsz.Context,
-        slots: PositiveInt = 12,
-        top_k: PositiveInt = 1,
+        slots: fsz.Width = 12,
+        top_k: fsz.Count = 1,
         attention: bool = True,
     ) -> None:
         super().__init__(context)

@@ -3,7 +3,7 @@
 from types import MappingProxyType
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -18,15 +18,15 @@ class PtMap(fsz.Head):
     own mean, and return to unit length.
     """
 
-    transductive = True
+    transductive = assumes_balance = True
     former_defaults = MappingProxyType({"centred": False})
 
     def __init__(
         self,
         sharpness: PositiveFloat = 10.0,
         lr: PositiveFloat = 0.2,
-        steps: NonNegativeInt = 20,
-        sinkhorn_steps: PositiveInt = 20,
+        steps: fsz.Repeats = 20,
+        sinkhorn_steps: fsz.Count = 20,
         centred: bool = True,
     ) -> None:
         super().__init__()

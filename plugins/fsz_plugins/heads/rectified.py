@@ -1,7 +1,7 @@
 """BD-CSPN (Liu, Song and Qin 2020), and LaplacianShot (Ziko et al. 2020), which builds on it."""
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 import fsz
@@ -49,16 +49,16 @@ def _gram(points: Tensor) -> Tensor:
 def _nearest_others(points: Tensor, count: int) -> Tensor:
     """`[E, Q, D]` to indices `[E, Q, count]`."""
     # -‖x - y‖² / 2 without x's own length, which changes no ranking, and without a second matrix.
-    closeness = _gram(points)
+    closeness = _gram(points - fsz.origin_among(points))
     closeness -= closeness.diagonal(dim1=1, dim2=2).unsqueeze(1) / 2
     return closeness.topk(count + 1).indices[..., 1:]  # the first is itself
 
 
 class BdCspn(fsz.Head):
-    transductive = True
+    transductive = assumes_balance = True  # since `rectify` shifts the queries' mean
 
     def __init__(
-        self, sharpness: PositiveFloat = 10.0, top: NonNegativeInt = 8, score_shifted: bool = True
+        self, sharpness: PositiveFloat = 10.0, top: fsz.Repeats = 8, score_shifted: bool = True
     ) -> None:
         super().__init__()
         self.sharpness, self.top, self.score_shifted = sharpness, top, score_shifted
@@ -71,13 +71,13 @@ class BdCspn(fsz.Head):
 class LaplacianShot(fsz.Head):
     """Neighbouring queries pull each other's labels together, with the weight `smoothing` (λ)."""
 
-    transductive = True
+    transductive = assumes_balance = True  # since `rectify` shifts the queries' mean
 
     def __init__(
         self,
-        neighbours: PositiveInt = 2,
+        neighbours: fsz.Count = 2,
         smoothing: NonNegativeFloat = 0.7,
-        steps: NonNegativeInt = 20,
+        steps: fsz.Repeats = 20,
         sharpness: PositiveFloat = 10.0,
         score_shifted: bool = True,
     ) -> None:

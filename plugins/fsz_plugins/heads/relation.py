@@ -3,7 +3,6 @@
 from typing import Literal
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -25,8 +24,8 @@ class Relation(fsz.Head):
     def __init__(
         self,
         context: fsz.Context,
-        width: PositiveInt = 64,
-        hidden: PositiveInt = 8,
+        width: fsz.Width = 64,
+        hidden: fsz.Width = 8,
         loss: Literal["cross-entropy", "mse"] = "cross-entropy",
     ) -> None:
         super().__init__()

@@ -1,29 +1,33 @@
-"""Prototypes tuned by Adam within each episode: Baseline++, TIM and transductive fine-tuning."""
+"""Prototypes tuned by Adam within each episode: Baseline++, TIM and transductive fine-tuning.
+
+Tensors here are `[E, W, N]`, with images last. The gradient is written out, since it is taken
+hundreds of times an episode. A *slope* is a derivative of the loss with respect to a logit.
+"""
 
 from typing import Literal
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
 import fsz
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_LEAST_LOG = -60  # lower ones give subnormal probabilities, which are slow
 
 
 class Tuned(fsz.Head):
-    """Minimises `support` × CE(support) + `entropy` × H(Y | query) - `marginal` × H(Y).
+    """Minimises λ CE + α H(Y | X) - β H(Y), which is Eq. 3 of Boudiaf et al. 2020.
 
-    That is Eq. 3 of Boudiaf et al. 2020. Tensors here are `[E, W, N]`, with images last. The
-    gradient is written out, since it is taken hundreds of times an episode.
+    λ is `support`, and CE the cross-entropy of the shots. α is `entropy`, and H(Y | X) the mean
+    entropy of a query's probabilities. β is `marginal`, and H(Y) the entropy of their mean.
     """
 
     def __init__(
         self,
         metric: Literal["cosine", "euclidean", "squared"] = "cosine",
         scale: PositiveFloat = 10.0,
-        steps: NonNegativeInt = 100,
+        steps: fsz.Repeats = 100,
         lr: PositiveFloat = 1e-3,
         support: NonNegativeFloat = 1.0,
         entropy: NonNegativeFloat = 0.0,
@@ -33,15 +37,50 @@ class Tuned(fsz.Head):
         self.metric, self.scale, self.steps, self.lr = metric, scale, steps, lr
         self.support, self.entropy, self.marginal = support, entropy, marginal
         self.transductive = bool(entropy or marginal)
+        self.assumes_balance = bool(marginal)
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
         centres, support = fsz.masked_mean(task.slots, task.slot_mask), task.support.flatten(1, 2)
         if self.metric == "cosine":
             query, support = F.normalize(query, dim=2), F.normalize(support, dim=2)
+        else:
+            origin = fsz.origin_among(centres)
+            query, support, centres = query - origin, support - origin, centres - origin
         with torch.no_grad():
             points = torch.cat([support, query], 1) if self.transductive else support
             moved = self._descend(centres.clone(), points, task.mask) - centres
         return self.scale * self._closeness(centres + moved, query, query.square().sum(2)).mT
+
+    def _descend(self, centres: Tensor, points: Tensor, mask: Tensor) -> Tensor:
+        """`points` are the shots, followed by any queries."""
+        _, ways, shots = mask.shape
+        of_shots, of_queries = slice(ways * shots), slice(ways * shots, None)
+        one_hot = torch.eye(ways, device=mask.device, dtype=points.dtype).repeat_interleave(
+            shots, 1
+        )
+        real = mask.flatten(1).unsqueeze(1).to(points.dtype)
+        shot_weights = self.support * real / real.sum(2, keepdim=True)
+        lengths = points.square().sum(2)
+        adam = _Adam(centres, self.lr, gradient_scale=self.scale)
+        for _ in range(self.steps):
+            closeness = self._closeness(centres, points, lengths)
+            log_p = (self.scale * closeness).log_softmax(1).clamp_min_(_LEAST_LOG)
+            slopes = log_p.exp()  # p, which the next two calls turn into slopes
+            _to_cross_entropy_slopes(slopes[..., of_shots], one_hot, shot_weights)
+            if self.transductive:
+                self._to_entropy_slopes(slopes[..., of_queries], log_p[..., of_queries])
+            adam.step(self._gradient(slopes, closeness, centres, points))
+        return centres
+
+    def _to_entropy_slopes(self, p: Tensor, log_p: Tensor) -> None:
+        """Overwrites the queries' p with the slopes of α H(Y | X) - β H(Y)."""
+        # Each term's derivative in p, times the queries' number, without what a softmax ignores.
+        of_conditional_entropy = log_p.mul_(-self.entropy)
+        of_marginal_entropy = self.marginal * p.mean(2, keepdim=True).log()
+        derivative = of_conditional_entropy.add_(of_marginal_entropy)
+        # Through the softmax: p (d - Σ p d).
+        expected = (p * derivative).sum(1, keepdim=True)
+        p.mul_(derivative.sub_(expected)).div_(p.shape[2])
 
     def _closeness(self, centres: Tensor, points: Tensor, lengths: Tensor) -> Tensor:
         """`lengths` are the points' squared norms."""
@@ -51,36 +90,6 @@ class Tuned(fsz.Head):
         squared = torch.baddbmm(norms, centres, points.mT, alpha=-2)
         return -squared if self.metric == "squared" else -fsz.root(squared)
 
-    def _descend(self, centres: Tensor, points: Tensor, mask: Tensor) -> Tensor:
-        _, ways, shots = mask.shape
-        targets = torch.eye(ways, device=mask.device, dtype=points.dtype).repeat_interleave(
-            shots, 1
-        )
-        shares = mask.flatten(1).unsqueeze(1).to(points.dtype)
-        shares *= self.support / shares.sum(2, keepdim=True)
-        lengths, labelled = points.square().sum(2), ways * shots
-        average, squares = torch.zeros_like(centres), torch.zeros_like(centres)
-        for step in range(1, self.steps + 1):
-            closeness = self._closeness(centres, points, lengths)
-            logs = (self.scale * closeness).log_softmax(1).clamp_min_(-60)
-            slopes = logs.exp()  # the probabilities, and then the loss's slope in each logit
-            slopes[..., :labelled].sub_(targets).mul_(shares)
-            if self.transductive:
-                self._to_query_slopes(slopes[..., labelled:], logs[..., labelled:])
-            gradient = self._gradient(slopes, closeness, centres, points)
-            average.lerp_(gradient, 1 - _BETAS[0])
-            squares.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
-            # Adam, with its bias corrections and the logits' scale moved into two constants.
-            first, second = 1 - _BETAS[0] ** step, (1 - _BETAS[1] ** step) ** 0.5
-            spread = squares.sqrt().add_(_EPSILON * second / self.scale)
-            centres.addcdiv_(average, spread, value=-self.lr * second / first)
-        return centres
-
-    def _to_query_slopes(self, p: Tensor, logs: Tensor) -> None:
-        in_p = torch.add(self.marginal * p.mean(2, keepdim=True).log(), logs, alpha=-self.entropy)
-        in_p.mul_(p)
-        p.mul_(in_p.sum(1, keepdim=True)).sub_(in_p).div_(-p.shape[2])
-
     def _gradient(
         self, slopes: Tensor, closeness: Tensor, centres: Tensor, points: Tensor
     ) -> Tensor:
@@ -89,8 +98,33 @@ class Tuned(fsz.Head):
             lengths = centres.norm(dim=2, keepdim=True).clamp_min_(1e-12)
             along = (slopes * closeness).sum(2, keepdim=True) / lengths.square()
             return torch.baddbmm(centres * -along, slopes / lengths, points)
-        # A centre that sits on a point, as at one shot, gets no pull from it.
-        pulls = (
-            2 * slopes if self.metric == "squared" else slopes / -closeness * (closeness < -1e-3)
-        )
+        if self.metric == "squared":
+            pulls = 2 * slopes
+        else:  # a centre that sits on a point, as at one shot, gets no pull from it
+            pulls = slopes / -closeness * (closeness < -1e-3)
         return torch.baddbmm(centres * -pulls.sum(2, keepdim=True), pulls, points)
+
+
+def _to_cross_entropy_slopes(p: Tensor, one_hot: Tensor, weights: Tensor) -> None:
+    """Overwrites the shots' p with the slopes of λ CE: p - y, times each shot's weight."""
+    p.sub_(one_hot).mul_(weights)
+
+
+class _Adam:
+    """torch's Adam on one tensor, in place, for gradients that still lack a constant factor."""
+
+    BETAS, EPSILON = (0.9, 0.999), 1e-8
+
+    def __init__(self, weights: Tensor, lr: float, gradient_scale: float) -> None:
+        self.weights, self.lr, self.epsilon = weights, lr, self.EPSILON / gradient_scale
+        self.mean, self.mean_square = torch.zeros_like(weights), torch.zeros_like(weights)
+        self.steps = 0
+
+    def step(self, gradient: Tensor) -> None:
+        beta1, beta2 = self.BETAS
+        self.steps += 1
+        self.mean.lerp_(gradient, 1 - beta1)
+        self.mean_square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        bias1, bias2 = 1 - beta1**self.steps, (1 - beta2**self.steps) ** 0.5
+        spread = self.mean_square.sqrt().add_(self.epsilon * bias2)
+        self.weights.addcdiv_(self.mean, spread, value=-self.lr * bias2 / bias1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import Tensor
 
 import fsz
@@ -12,10 +12,10 @@ import fsz
 
 @dataclass(kw_only=True)
 class OnEpisodes(fsz.Learner):
-    ways: Annotated[int, Field(ge=2)] = 5
-    shots: PositiveInt = 5
-    queries: PositiveInt = 5
-    episodes: PositiveInt = 1
+    ways: Annotated[int, Field(ge=2, le=1_000_000)] = 5
+    shots: fsz.Count = 5
+    queries: fsz.Count = 5
+    episodes: Annotated[int, Field(ge=1, le=4096)] = 1
     """Episodes a step."""
 
     def check(self, model: fsz.Model) -> None:

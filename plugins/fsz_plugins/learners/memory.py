@@ -6,7 +6,7 @@ from typing import Annotated, cast
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
 import fsz
@@ -25,7 +25,7 @@ class Memory(Supervised):
     gamma: Annotated[float, Field(ge=0, le=1)] = 0.95
     mu: PositiveFloat = 1.05
     eta: PositiveFloat = 0.95
-    clusters: PositiveInt = 3
+    clusters: fsz.Count = 3
 
     def check(self, model: fsz.Model) -> None:
         if not isinstance(model.head, MemoryKnn) or model.transforms:

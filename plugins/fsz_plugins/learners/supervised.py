@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from pydantic import PositiveInt
 from torch import Tensor
 
 import fsz
@@ -10,7 +9,7 @@ import fsz
 
 @dataclass(kw_only=True)
 class Supervised(fsz.Learner):
-    batch: PositiveInt = 128
+    batch: fsz.Count = 128
 
     def check(self, model: fsz.Model) -> None:
         if not model.head.fixed_classes or model.needs_maps:

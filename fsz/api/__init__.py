@@ -1,0 +1,1 @@
+"""The commands. Each calls the steps in order."""

@@ -1,0 +1,96 @@
+"""A fitted classifier as one ONNX file."""
+
+import json
+import logging
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from fsz.data.features import Rescaling
+from fsz.data.images import Preprocessing
+from fsz.errors import InputError
+from fsz.evaluate.bank import as_input
+from fsz.model.model import Model
+from fsz.model.parts import Task
+from fsz.runtime.outputs import Output
+
+if TYPE_CHECKING:
+    from fsz.api.classifier import Classifier
+
+_STEPS = (
+    "Apply the EXIF rotation; put transparency on white; convert to grey if channels is 1, else "
+    "RGB; crop the central square and resize it to size x size with Pillow's LANCZOS, or BICUBIC "
+    "when enlarging. Pass uint8 [N, size, size, channels]. The graph does the rest."
+)
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: Model, task: Task, how: Preprocessing | Rescaling) -> None:
+        super().__init__()
+        self.model, self.task, self.how = model, task, how
+
+    def forward(self, rows: Tensor) -> Tensor:
+        inputs = as_input(rows)
+        if isinstance(self.how, Rescaling):
+            inputs = (inputs - inputs.new_tensor(self.how.offset or 0.0)) * self.how.scale
+        elif self.how.invert:
+            inputs = 1 - inputs
+        features = self.model.embed(inputs)
+        return self.model.score(features[None], self.task)[0].softmax(1)
+
+
+def export(classifier: "Classifier", output: str | Path, overwrite: bool = False) -> None:
+    """Write the backbone, the head and the support set, with class names and preprocessing."""
+    file = Output(output, [".onnx"], overwrite)
+    if not hasattr(classifier, "model_"):
+        raise InputError("The classifier has no support set yet. Call its `fit` first.")
+    model, task = classifier.model_, classifier.support_.task
+    how = (
+        classifier.preprocessing_ if isinstance(classifier.preprocessing_, Preprocessing) else None
+    )
+    if task is None or model.transductive:
+        reason = "takes gradient steps on the support set" if task is None else "is transductive"
+        raise InputError(
+            f"{model.method} cannot be exported: it {reason}, and an exported graph scores "
+            "each image on its own with fixed weights. Use `fsz predict`."
+        )
+    try:
+        import onnxscript  # noqa: F401
+    except ImportError:
+        raise InputError(
+            "Exporting needs ONNX. In fsz's folder, run: pip install '.[onnx]'"
+        ) from None
+
+    shape = (how.size, how.size, how.channels) if how else model.context.image_shape
+    example = torch.zeros(3, *shape, dtype=torch.uint8 if how else torch.float32)
+    graph = _Graph(model, task, classifier.preprocessing_).eval()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            program = torch.onnx.export(
+                graph,
+                (example.to(classifier.device_),),
+                input_names=["images" if how else "features"],
+                output_names=["probabilities"],
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(f"{model.method} cannot be exported to ONNX: {cause}") from error
+    assert program
+    preprocessing = how and {k: v for k, v in asdict(how).items() if k != "invert"} | {
+        "steps": _STEPS
+    }
+    metadata = {
+        "classes": classifier.classes_.tolist(),
+        "coarse": classifier.coarse_,
+        "preprocessing": preprocessing,
+        "method": model.method,
+    }
+    program.model.metadata_props.update({key: json.dumps(v) for key, v in metadata.items()})
+    file.write(program.model_proto.SerializeToString())

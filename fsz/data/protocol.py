@@ -1,0 +1,75 @@
+"""The contract of a protocol: what trains, what is held out, and the tasks that test a model."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from fsz.data.dataset import Dataset, Subset
+from fsz.errors import InputError
+
+
+class ImpossibleTaskError(InputError):
+    """The data cannot fill a task of this shape. A grid marks the cell N/A."""
+
+
+class Draw(NamedTuple):
+    """E tasks, as indices: of classes and shots into `Tasks.support`, of queries into `query`."""
+
+    classes: np.ndarray  # [E, W]
+    support: np.ndarray  # [E, W, S]
+    mask: np.ndarray  # [E, W, S], false for padding
+    query: np.ndarray  # [E, Q]
+    labels: np.ndarray  # [E, Q], each query's way
+
+    def take(self, tasks: slice) -> "Draw":
+        return Draw(*(array[tasks] for array in self))
+
+
+class Tasks:
+    """A numbered list of tasks. Each depends on its number alone, not on how many are drawn."""
+
+    support: Subset
+    query: Subset
+    count: int
+    ways: int
+    shots: int | None
+    queries: int | None
+    """For each class. None, like `shots`, where there is no one number."""
+    images_per_task: int
+    """Roughly. It sizes the blocks in which tasks are drawn."""
+
+    def draw(self, start: int, stop: int) -> Draw:
+        raise NotImplementedError
+
+
+class Division(NamedTuple):
+    train: Subset
+    val: Subset
+    test: Subset
+    """What is evaluated: the split that the run names."""
+    dropped: tuple[str, ...] = ()
+    """The classes that were left out of `test`."""
+
+
+class Protocol:
+    """Its constructor's parameters are its options.
+
+    Those named like a run's (`ways`, `shots`, `queries`, `episodes`, `within_coarse`, `imbalance`,
+    `drop_small_classes`) get the run's values, and the others are set as `protocol.NAME`.
+    """
+
+    holds_out: Literal["classes", "images"] = "classes"
+    """What testing has that training never saw."""
+    unit: Literal["episodes", "images"] = "episodes"
+    """What intervals and paired tests count."""
+
+    def divide(self, dataset: Dataset, split: str) -> Division:
+        """`split` is `test`, `val` or `all`."""
+        raise NotImplementedError
+
+    def tasks(self, division: Division, seed: int) -> Tasks:
+        raise NotImplementedError
+
+    def validation(self, division: Division, ways: int, shots: int, count: int) -> Tasks | None:
+        """Tasks that choose a stage's weights, or None to keep its last. The numbers are wishes."""
+        return None

@@ -1,1 +1,0 @@
-"""Builds, trains and evaluates models. It knows no method by name."""

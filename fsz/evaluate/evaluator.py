@@ -1,0 +1,118 @@
+"""The one evaluator. Query labels stay on the host, where no part can see them."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsz import progress
+from fsz.data.dataset import Subset
+from fsz.data.protocol import Draw, Tasks
+from fsz.errors import FszError
+from fsz.evaluate.bank import Bank, bank_for, episodes_of
+from fsz.evaluate.decision import most_probable
+from fsz.evaluate.scores import Scores
+from fsz.model.model import Model
+from fsz.model.parts import Episodes
+from fsz.runtime import ranks
+from fsz.runtime.device import inference, seeded, working_bytes
+
+_INDICES_PER_BLOCK = 1 << 17
+_ADAPTATION_BYTES_PER_PIXEL = 2048
+
+
+class Evaluator:
+    """Scores a model on tasks. Keep it to try other tasks without embedding again."""
+
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self.model, self.device = model.eval(), device
+        self.banks: dict[tuple[int, str], Bank] = {}
+        self.batch_limit: int | None = None
+
+    def bank(self, subset: Subset) -> Bank:
+        store = subset.dataset.store
+        key = id(store), subset.digest
+        if key not in self.banks:
+            self.banks[key] = bank_for(self.model, store, subset.rows, self.device)
+        return self.banks[key]
+
+    def score(self, tasks: Tasks) -> Scores:
+        scores = Scores(tasks.support, tasks.query)
+        # Indices are drawn, and predictions come back from the device, a block at a time.
+        block = max(1, _INDICES_PER_BLOCK // tasks.images_per_task)
+        if self.device.type != "cpu":
+            block *= 8
+        with progress.track("Evaluating", tasks.count) as advance:
+            for start in range(0, tasks.count, block):
+                draw = tasks.draw(start, min(tasks.count, start + block))
+                own = draw.take(ranks.share(len(draw.query)))
+                ways, confidence = self.predict(tasks, own, lambda n: advance(n * ranks.size()))
+                scores.add(draw, _from_all(ways), _from_all(confidence))
+        return scores
+
+    def predict(
+        self, tasks: Tasks, draw: Draw, advance: progress.Advance = lambda count: None
+    ) -> tuple[Tensor, Tensor]:
+        """Each query's predicted way and its probability, `[E, Q]`, still on the device."""
+        if self.model.head.fixed_classes:  # it never looks at the shots, so spare their embedding
+            draw = draw._replace(support=draw.support[..., :1], mask=draw.mask[..., :1])
+        support, query = self.bank(tasks.support), self.bank(tasks.query)
+        if support is query:
+            support.fetch(np.concatenate([draw.support.ravel(), draw.query.ravel()]))
+        coarse = tasks.support.coarse_ids(self.model.context.coarse)
+        ways = torch.empty(draw.query.shape, dtype=torch.int64, device=self.device)
+        confidence = torch.empty(draw.query.shape, device=self.device)
+        done = 0
+        with inference(self.device), seeded(self.device, "evaluation"):
+            size = self._batch_size(draw)
+            while done < len(ways):
+                rows = slice(done, done + size)
+                try:
+                    batch = episodes_of(draw.take(rows), support, query, coarse)
+                    ways[rows], confidence[rows] = self._decide(batch)
+                except torch.OutOfMemoryError:
+                    if size == 1:
+                        raise FszError(
+                            "One episode does not fit in the device's memory. Lower --ways, "
+                            "--queries or --image-size, or pass --device cpu."
+                        ) from None
+                    self.batch_limit = size = size // 2
+                else:
+                    done += len(batch)
+                    advance(len(batch))
+        return ways, confidence
+
+    def _decide(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
+        logits = self.model(episodes)
+        expected = (*episodes.query.shape[:2], episodes.mask.shape[1])
+        if logits.shape != expected:
+            raise FszError(
+                f"The logits have the shape {list(logits.shape)}, not [episodes, queries, ways] = "
+                f"{list(expected)}. Run `fsz plugin check` on the method."
+            )
+        return most_probable(logits.float())
+
+    def _batch_size(self, draw: Draw) -> int:
+        _, ways, shots = draw.support.shape
+        queries, model = draw.query.shape[1], self.model
+        if model.embeds_once:
+            image_bytes, slots = 4 * math.prod(model.feature_shape), self._slots(shots)
+        else:
+            pixels = math.prod(model.context.image_shape[1:])
+            image_bytes, slots = pixels * _ADAPTATION_BYTES_PER_PIXEL, 1
+        needed = (ways * shots + queries) * image_bytes + 16 * queries * ways * slots
+        fitting = max(1, working_bytes(self.device) // needed)
+        return min(fitting, self.batch_limit or len(draw.query))
+
+    def _slots(self, shots: int) -> int:
+        """How many the prototype builder makes of so many shots."""
+        if self.model.prototypes is None:
+            return shots
+        mask = torch.ones(1, 1, shots, dtype=torch.bool, device=self.device)
+        probe = torch.zeros(1, 1, shots, *self.model.feature_shape, device=self.device)
+        return self.model.prototypes(probe, mask)[1].shape[2]
+
+
+def _from_all(share: Tensor) -> np.ndarray:
+    return np.concatenate(ranks.from_all(share.cpu().numpy()))

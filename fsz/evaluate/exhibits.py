@@ -1,0 +1,55 @@
+"""What a run stores so that a report can draw its pictures without the model or the data."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fsz.data.protocol import Draw, Tasks
+from fsz.data.thumbnails import first_images, thumbnails
+from fsz.evaluate.bank import FeatureBank, episodes_of
+from fsz.model.model import Model
+from fsz.model.parts import Part
+from fsz.runtime.device import inference
+
+_IMAGES_PER_CONFUSED_CLASS = 3
+_WAYS, _SHOTS = 50, 20
+_PICTURED_WAYS = 5
+
+
+def collect_exhibits(
+    model: Model, tasks: Tasks, confused: np.ndarray, may_show_images: bool, device: torch.device
+) -> dict[str, np.ndarray]:
+    """`confused` holds pairs of classes. Parts get the first classes as a task."""
+    subset, exhibits = tasks.support, {}
+    of_images = subset.dataset.image_size is not None
+    if of_images and may_show_images and len(confused):
+        indices = first_images(subset, confused, _IMAGES_PER_CONFUSED_CLASS)
+        exhibits["confusions"] = thumbnails(subset, indices)
+
+    parts = [part for part in model.parts().values() if _exhibits(part)]
+    # The features of a backbone without weights may be the very pixels.
+    revealing = of_images and next(model.backbone.parameters(), None) is None
+    if not parts or (revealing and not may_show_images):
+        return exhibits
+    classes = np.arange(min(_WAYS, len(subset.classes)))[None]
+    shots = min(tasks.shots or _SHOTS, _SHOTS, int(subset.counts.max()))
+    support = first_images(subset, classes, shots)
+    mask = np.arange(shots) < subset.counts[classes, None]
+    draw = Draw(classes, support, mask, query=support[:, 0], labels=classes)
+    bank = FeatureBank(model, subset.dataset.store, subset.rows, device)
+    with inference(device):
+        episodes = episodes_of(draw, bank, bank, subset.coarse_ids(model.context.coarse))
+        task = model.prepare(episodes)
+        for part in parts:
+            shown = model.task_for(part, task)
+            if part.needs_maps:
+                shown = replace(shown, support=episodes.support)
+            exhibits |= {name: array.cpu().numpy() for name, array in part.exhibit(shown).items()}
+    if of_images and may_show_images:
+        exhibits["support"] = thumbnails(subset, support[0, :_PICTURED_WAYS])
+    return exhibits
+
+
+def _exhibits(part: Part) -> bool:
+    return getattr(part.exhibit, "__func__", None) is not Part.exhibit

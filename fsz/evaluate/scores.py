@@ -1,0 +1,90 @@
+"""Compares predictions with the query labels, and keeps the counts that metrics are made of."""
+
+import numpy as np
+import xxhash
+
+from fsz.data.dataset import Subset
+from fsz.data.protocol import Draw
+from fsz.evaluate.decision import require_finite
+from fsz.results.statistics import image_accuracies
+
+CALIBRATION_BINS = 15
+
+
+class Scores:
+    """Besides one number for each episode, its memory does not follow their count."""
+
+    def __init__(self, support: Subset, query: Subset) -> None:
+        self.support, self.query = support, query
+        self.coarse = support.coarse_ids(())
+        self.hasher = xxhash.xxh3_128((support.digest + query.digest).encode())
+        self.blocks: list[np.ndarray] = []
+        self.asked = np.zeros(len(query), np.int64)
+        self.missed = np.zeros(len(query), np.int64)
+        self.shown = np.zeros(len(support), bool)
+        self.coarse_mistakes = 0
+        self.overconfidence = np.zeros(CALIBRATION_BINS)
+        """For each bin of confidence, the summed confidence minus the right answers."""
+        self.pairs = self.pair_counts = np.zeros(0, np.int64)
+
+    def add(self, draw: Draw, predicted: np.ndarray, confidence: np.ndarray) -> None:
+        """`predicted` ways and their probabilities, both `[E, Q]`."""
+        require_finite(confidence)
+        count = len(predicted)
+        self.hasher.update(np.hstack([draw.support.reshape(count, -1), draw.query]).data)
+        right = predicted == draw.labels
+        self.blocks.append(100 * np.count_nonzero(right, axis=1) / right.shape[1])
+        self.shown[draw.support] = True
+        self.asked += np.bincount(draw.query.ravel(), minlength=len(self.asked))
+        bins = (confidence.ravel() * CALIBRATION_BINS).astype(np.int64)
+        sums = np.bincount(bins, (confidence - right).ravel(), CALIBRATION_BINS + 1)
+        self.overconfidence += sums[:-1]
+        self.overconfidence[-1] += sums[-1]  # a probability of exactly 1
+
+        wrong = np.flatnonzero(~right)
+        self.missed += np.bincount(draw.query.take(wrong), minlength=len(self.missed))
+        first_way = wrong // right.shape[1] * draw.classes.shape[1]
+        true = draw.classes.take(first_way + draw.labels.take(wrong))
+        taken = draw.classes.take(first_way + predicted.take(wrong))
+        self.coarse_mistakes += int(np.count_nonzero(self.coarse[true] != self.coarse[taken]))
+        pairs, counts = np.unique(true * len(self.coarse) + taken, return_counts=True)
+        if len(self.pairs):
+            pairs, places = np.unique(np.hstack([self.pairs, pairs]), return_inverse=True)
+            counts = np.bincount(places, np.hstack([self.pair_counts, counts])).astype(np.int64)
+        self.pairs, self.pair_counts = pairs, counts
+
+    @property
+    def episode_scores(self) -> np.ndarray:
+        return np.concatenate(self.blocks)
+
+    @property
+    def image_scores(self) -> np.ndarray:
+        return image_accuracies(self.asked, self.missed)
+
+    @property
+    def accuracy(self) -> float:
+        return float(100 - 100 * self.missed.sum() / self.asked.sum())
+
+    @property
+    def distinct_queries(self) -> int:
+        """An image and its rotations count once."""
+        return len(np.unique(self.query.contents[self.asked > 0]))
+
+    @property
+    def distinct_images(self) -> int:
+        return len(
+            np.union1d(self.query.contents[self.asked > 0], self.support.contents[self.shown])
+        )
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """What a run stores."""
+        counts = {"asked": self.asked.astype(np.int32), "missed": self.missed.astype(np.int32)}
+        return {"episodes": self.episode_scores, **counts}
+
+    def confusions(self, most: int) -> list[tuple[int, int, int]]:
+        """The commonest (true class, predicted class, count)."""
+        order = np.argsort(-self.pair_counts, kind="stable")[:most]
+        true, taken = np.divmod(self.pairs[order], len(self.coarse))
+        return list(
+            zip(true.tolist(), taken.tolist(), self.pair_counts[order].tolist(), strict=True)
+        )

@@ -1,0 +1,1 @@
+"""The parts' contracts, and a model from a recipe or a checkpoint."""

@@ -1,0 +1,98 @@
+"""A finished model, with all that is needed to use it and to keep it off data that it has seen."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+from fsz.data.features import Rescaling
+from fsz.data.images import Preprocessing
+from fsz.errors import InputError, listed
+from fsz.model.model import Model
+from fsz.model.parts import Context
+from fsz.model.recipe import restored_settings
+from fsz.plugins.registry import Registry
+from fsz.results.migrations import migrated_history
+from fsz.results.result import FORMAT_VERSION, StageRecord
+from fsz.results.store import MODEL, load_result, require_known_format
+from fsz.runtime.tensors import DamagedFileError, below, load_tensors, prefixed, tensor_bytes
+from fsz.settings.records import Settings
+from fsz.settings.request import RunOptions
+
+
+class History(BaseModel):
+    """How a model came to be."""
+
+    format_version: int = FORMAT_VERSION
+    method: str
+    label: str
+    recipe_key: str
+    budget: str
+    train_seed: int
+    protocol: str
+    holds_out: Literal["classes", "images"]
+    settings: Settings
+    context: Context
+    preprocessing: Preprocessing | Rescaling
+    origin: str
+    published: bool
+    train_classes: list[str]
+    """Those that it learnt from. Empty if it never trained."""
+    val_classes: list[str]
+    """Those that chose its weights."""
+    trained: list[str]
+    """The names of the weights that learnt."""
+    stages: list[StageRecord]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    history: History
+    model: Model
+    train_images: np.ndarray
+    val_images: np.ndarray
+    """The digests of the images that it learnt from, and of those that chose its weights."""
+
+    def to_bytes(self) -> bytes:
+        digests = {"images": self.train_images, "val_images": self.val_images}
+        seen = {name: torch.from_numpy(array.view(np.int64)) for name, array in digests.items()}
+        tensors = prefixed(model=self.model.state_dict(), seen=seen)
+        return tensor_bytes(tensors, self.history.model_dump(mode="json"))
+
+    @classmethod
+    def open(cls, directory: Path, registry: Registry, options: RunOptions) -> Self:
+        """The model of a finished run, with the overrides and the image size of `options`."""
+        path = load_result(directory).directory / MODEL
+        try:
+            tensors, header = load_tensors(path)
+        except DamagedFileError as error:
+            raise InputError(f"{error} Restore it, or repeat the command that made it.") from None
+        require_known_format(header.get("format_version"), path)
+        history = History(**migrated_history(header))
+        if options.method not in (None, history.method):
+            raise InputError(
+                f"The checkpoint holds {history.method}, not {options.method}. Leave out --method."
+            )
+        model = _restored(history, below(tensors, "model"), registry, options)
+        seen = {name: t.numpy().view(np.uint64) for name, t in below(tensors, "seen").items()}
+        return cls(history, model, seen["images"], seen.get("val_images", seen["images"][:0]))
+
+
+def _restored(
+    history: History, weights: dict[str, Any], registry: Registry, options: RunOptions
+) -> Model:
+    settings = restored_settings(registry, history.settings, options.overrides)
+    context = replace(history.context, restoring=True)
+    if options.image_size and isinstance(history.preprocessing, Preprocessing):
+        side = options.image_size
+        context = replace(context, image_shape=(history.preprocessing.channels, side, side))
+    model = Model(history.method, settings, context)
+    if lacking := model.state_dict().keys() - model.inherit(weights):
+        raise InputError(
+            f"The checkpoint has no weights that fit {listed(sorted(lacking), 3)}, so that part "
+            "would be untrained. Keep the parts and the image size that it trained with."
+        )
+    return model

@@ -1,0 +1,74 @@
+"""The one way from options to a model, for runs and predictions alike."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+
+from fsz.data.dataset import Subset
+from fsz.data.features import Features
+from fsz.data.loading import DataRequest
+from fsz.errors import InputError
+from fsz.model.checkpoint import Checkpoint
+from fsz.model.model import Model
+from fsz.model.parts import Context
+from fsz.model.recipe import method_settings
+from fsz.plugins.registry import Registry
+from fsz.runtime.device import choose_device
+from fsz.settings.records import Settings
+from fsz.settings.request import RunOptions
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    """It has two halves, since the model decides how data is read, and the data its shapes."""
+
+    options: RunOptions
+    settings: Settings
+    checkpoint: Checkpoint | None
+    device: torch.device
+
+    @classmethod
+    def of(cls, options: RunOptions, registry: Registry) -> Self:
+        device = choose_device(options.device)
+        if options.checkpoint:
+            checkpoint = Checkpoint.open(options.checkpoint, registry, options)
+            return cls(options, checkpoint.model.settings, checkpoint, device)
+        if not options.method:
+            raise InputError("Name a --method (see `fsz list methods`) or a --checkpoint.")
+        wanted = options
+        if isinstance(options.dataset, Features) and "backbone" not in options.overrides:
+            wanted = replace(options, backbone=registry.default("backbone_for_features"))
+        return cls(options, method_settings(registry, wanted), None, device)
+
+    def data_request(self) -> DataRequest:
+        """The options' data, read as this model takes it."""
+        options, history = self.options, self.checkpoint and self.checkpoint.history
+        backbone = self.settings.backbone
+        image_size = getattr(backbone.target, "image_size", None)
+        own_size = image_size(**backbone.options) if callable(image_size) and not history else None
+        return DataRequest(
+            dataset=options.dataset,
+            data_dir=options.data_dir,
+            classes=options.classes,
+            options=self.settings.dataset,
+            image_size=options.image_size or own_size,
+            preprocessing=history.preprocessing if history else None,
+            # A caller's network may have learnt the features' own units.
+            rescale=backbone.identified,
+        )
+
+    def model(self, input_shape: tuple[int, ...], train: Subset | None = None) -> Model:
+        """The checkpoint's, or a new one for these inputs and training classes."""
+        if self.checkpoint:
+            shape = self.checkpoint.model.context.image_shape
+            if shape != input_shape:
+                raise InputError(
+                    f"The checkpoint takes inputs of the shape {list(shape)}, and these have "
+                    f"{list(input_shape)}. Give it features like those that it trained on."
+                )
+            return self.checkpoint.model.to(self.device)
+        classes = tuple(info.name for info in train.classes) if train else ()
+        context = Context(input_shape, classes, train.coarse_names if train else ())
+        method, seed = self.options.method or "", self.options.train_seed
+        return Model(method, self.settings, context, seed).to(self.device)

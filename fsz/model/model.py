@@ -1,0 +1,234 @@
+"""A method's parts, put together. Training, evaluation and prediction all go through here."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fsz.errors import InputError
+from fsz.model.building import build_part
+from fsz.model.parts import (
+    Adapter,
+    Backbone,
+    Context,
+    Episodes,
+    Head,
+    Part,
+    Prototypes,
+    Task,
+    Transform,
+    Wrapper,
+)
+from fsz.runtime.device import seeded, working_bytes
+from fsz.settings.records import Settings
+
+P = TypeVar("P", bound=Part)
+_CPU = torch.device("cpu")
+
+
+class Model(nn.Module):
+    def __init__(self, method: str, settings: Settings, context: Context, seed: int = 0) -> None:
+        super().__init__()
+        self.method, self.settings, self.context = method, settings, context
+        self.mixed_precision = False
+
+        def build(key: str, kind: type[P]) -> P:
+            # A seed for each part, so that methods with the same backbone start alike.
+            with seeded(_CPU, seed, key):
+                return build_part(settings.parts()[key], kind, self.context)
+
+        self.backbone = build("backbone", Backbone)
+        with seeded(_CPU, seed):  # a lazy layer draws its weights at its first input
+            self.context = _measured(context, self.backbone, settings.backbone.name)
+        self.transforms = nn.ModuleDict(
+            {t.name: build(t.name, Transform) for t in settings.transforms}
+        )
+        self.prototypes = build("prototypes", Prototypes) if settings.prototypes else None
+        self.head = build("head", Head)
+        self.wrappers = nn.ModuleDict({w.name: build(w.name, Wrapper) for w in settings.wrappers})
+        self.adapter = build("adapter", Adapter) if settings.adapter else None
+
+        self.needs_maps = bool(self.declaring("needs_maps"))
+        self.transductive = bool(self.declaring("transductive"))
+        self._refuse_misfits()
+        self.backbone.to(memory_format=torch.channels_last)
+        if self.adapter:
+            with seeded(_CPU, seed, "attach"):
+                self.adapter.attach(self)
+        self.eval()
+
+    def parts(self) -> dict[str, Any]:
+        """Every part, by the prefix of its weights' names."""
+        single = ("backbone", "prototypes", "head", "adapter")
+        parts = {name: part for name in single if (part := getattr(self, name)) is not None}
+        for kind in ("transforms", "wrappers"):
+            parts |= {f"{kind}.{name}": part for name, part in getattr(self, kind).items()}
+        return parts
+
+    def declaring(self, trait: str) -> list[str]:
+        return [name for name, part in self.parts().items() if getattr(part, trait, False)]
+
+    def _refuse_misfits(self) -> None:
+        if not self.needs_maps:
+            return
+        who = f"The {self.declaring('needs_maps')[0]} of {self.method} needs feature maps"
+        if not self.context.map_shape:
+            raise InputError(f"{who}, and the backbone gives vectors. Choose another of either.")
+        if self.transforms:
+            raise InputError(f"{who}, and transforms take vectors. Pass --set transforms=none.")
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the backbone never learns."""
+        return not any(weight.requires_grad for weight in self.backbone.parameters())
+
+    @property
+    def embeds_once(self) -> bool:
+        """Whether an image has the same features in every episode."""
+        return self.frozen or self.adapter is None or not self.adapter.adapts_backbone
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return self.context.map_shape if self.needs_maps else (self.context.dim,)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.backbone.train(mode and not self.frozen)
+        return self
+
+    def embed(self, images: Tensor) -> Tensor:
+        """`[N, C, H, W]` to the backbone's features `[N, *F]`."""
+        encode = self.backbone if self.needs_maps else self.backbone.vectors
+        if not self.mixed_precision:
+            return encode(images)
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return encode(images).float()
+
+    def embedded(self, episodes: Episodes) -> Episodes:
+        """Support and queries go through the backbone together, as one batch."""
+        if episodes.embedded:
+            return episodes
+        support, query = episodes.support.flatten(0, 2), episodes.query.flatten(0, 1)
+        features = self.embed(torch.cat([support, query]))
+        return replace(
+            episodes,
+            support=features[: len(support)].unflatten(0, episodes.mask.shape),
+            query=features[len(support) :].unflatten(0, episodes.query.shape[:2]),
+            embedded=True,
+        )
+
+    def prepare(self, episodes: Episodes) -> Task:
+        """The task of embedded episodes. Their queries play no part."""
+        support, mask = self._transformed(episodes.support), episodes.mask
+        slots, slot_mask = self.prototypes(support, mask) if self.prototypes else (support, mask)
+        task = Task(support, mask, slots, slot_mask, episodes.coarse, episodes.coarse_count)
+        if not any(part.needs_maps for part in (self.head, *self.wrappers.values())):
+            task = self.task_for(self.head, task)  # pooled once, and not for each chunk of queries
+        return replace(task, weights=self.head.episode_weights(self.task_for(self.head, task)))
+
+    def task_for(self, part: nn.Module, task: Task) -> Task:
+        """With vectors, unless the part needs maps."""
+        holds_maps = self.needs_maps and task.support.ndim > 4
+        if part.needs_maps or not holds_maps:
+            return task
+        pool = self.backbone.pool
+        return replace(task, support=pool(task.support), slots=pool(task.slots))
+
+    def _inputs_for(self, part: nn.Module, query: Tensor, task: Task) -> tuple[Tensor, Task]:
+        if self.needs_maps and not part.needs_maps:
+            query = self.backbone.pool(query)
+        return query, self.task_for(part, task)
+
+    def score(self, query: Tensor, task: Task) -> Tensor:
+        """Query features `[E, Q, *F]` to logits `[E, Q, W]`."""
+        query = self._transformed(query)
+        logits = self.head(*self._inputs_for(self.head, query, task))
+        for wrapper in self.wrappers.values():
+            logits = wrapper(logits, *self._inputs_for(wrapper, query, task))
+        return logits
+
+    def criterion(self, query: Tensor, task: Task, labels: Tensor) -> Tensor:
+        """The loss of the head and of its wrappers."""
+        query = self._transformed(query)
+        inputs = self._inputs_for(self.head, query, task)
+        logits = self.head(*inputs)
+        loss = self.head.loss(logits, labels, *inputs)
+        wrappers: list[Any] = list(self.wrappers.values())
+        for wrapper in wrappers:
+            inputs = self._inputs_for(wrapper, query, task)
+            loss = wrapper.loss(loss, logits, labels, *inputs)
+            if wrapper is not wrappers[-1]:
+                logits = wrapper(logits, *inputs)
+        return loss
+
+    def score_in_chunks(self, query: Tensor, task: Task) -> Tensor:
+        """`score`, within bounded memory however many classes and queries there are."""
+        room = max(working_bytes(query.device), 8 * task.slots.numel())
+        size = max(1, room // (8 * task.slot_mask.numel()))
+        if self.transductive or size >= query.shape[1]:
+            return self.score(query, task)
+        return torch.cat([self.score(chunk, task) for chunk in query.split(size, 1)], 1)
+
+    def forward(self, episodes: Episodes) -> Tensor:
+        """Logits `[E, Q, W]`."""
+        if self.adapter:
+            return self.adapter(self, episodes)
+        episodes = self.embedded(episodes)
+        return self.score_in_chunks(episodes.query, self.prepare(episodes))
+
+    def loss(self, episodes: Episodes, labels: Tensor) -> Tensor:
+        if self.adapter:
+            return self.adapter.loss(self, episodes, labels)
+        episodes = self.embedded(episodes)
+        return self.criterion(episodes.query, self.prepare(episodes), labels)
+
+    def _transformed(self, features: Tensor) -> Tensor:
+        for transform in self.transforms.values():
+            features = transform(features)
+        return features
+
+    def inherit(self, weights: dict[str, Tensor]) -> list[str]:
+        """Take each tensor whose name and shape match one here. Returns their names."""
+        own = self.state_dict()
+        shared = {n: w for n, w in weights.items() if n in own and w.shape == own[n].shape}
+        self.load_state_dict(shared, strict=False)
+        return list(shared)
+
+    def untrained(self, trained: Iterable[str]) -> list[str]:
+        """The parts that should have learnt, given the names of the weights that did."""
+        trained, settings, found = list(trained), self.settings.parts(), []
+        for prefix, part in self.parts().items():
+            learns = any(w.requires_grad for w in part.parameters()) or getattr(
+                part, "fitted", False
+            )
+            passed_built = isinstance(settings[prefix.split(".", 1)[-1]].target, nn.Module)
+            came_trained = passed_built or getattr(part, "pretraining", None)
+            learnt = any(name.startswith(prefix + ".") for name in trained)
+            if learns and not (came_trained or learnt):
+                found.append(prefix)
+        return found
+
+    def notes(self, coarse: Iterable[str | None]) -> list[str]:
+        """The wrappers' remarks on a task with these coarse classes."""
+        new_names = [name for name in dict.fromkeys(coarse) if name not in self.context.coarse]
+        wrappers: list[Any] = list(self.wrappers.values())
+        return [note for wrapper in wrappers if (note := wrapper.note(new_names))]
+
+
+def _measured(context: Context, backbone: Backbone, name: str) -> Context:
+    weight = next(backbone.parameters(), torch.zeros(()))
+    image = torch.zeros(1, *context.image_shape, device=weight.device)
+    try:
+        with torch.no_grad():
+            maps, vectors = backbone.eval()(image), backbone.vectors(image)
+    except RuntimeError as error:
+        raise InputError(
+            f"The backbone '{name}' cannot take inputs of the shape {list(context.image_shape)}. "
+            f"Try another --image-size. It said: {error}"
+        ) from error
+    if vectors.ndim != 2:
+        raise InputError(f"The backbone '{name}' must return [N, C, H, W] or [N, D].")
+    map_shape = tuple(maps.shape[1:]) if maps.ndim == 4 else ()
+    return replace(context, map_shape=map_shape, dim=vectors.shape[1])

@@ -1,0 +1,203 @@
+"""The contracts of the parts that make up a model.
+
+Shapes use E episodes, W ways, S shots, M slots and Q queries. `*F` is one image's features:
+`[D]`, or `[C, H, W]` for a part that sets `needs_maps`. A part keeps no state between episodes,
+and sees query labels only in `loss`, which the trainer alone calls.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fsz.model.operations import IGNORED, cross_entropy
+
+if TYPE_CHECKING:
+    from fsz.model.model import Model
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a part may know when it is built. Name a parameter `context` to get it."""
+
+    image_shape: tuple[int, ...]
+    classes: tuple[str, ...]
+    """The training classes."""
+    coarse: tuple[str, ...]
+    """The coarse classes seen in training."""
+    restoring: bool = False
+    """A checkpoint's weights will be loaded, so none need be downloaded."""
+    map_shape: tuple[int, ...] = ()
+    """`[C, H, W]` of the backbone's feature maps. Empty for the backbone itself."""
+    dim: int = 0
+    """The length of the backbone's feature vectors. Zero for the backbone itself."""
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """A batch of episodes on the device, without query labels. Padding in `support` is finite."""
+
+    support: Tensor  # [E, W, S, ...]
+    mask: Tensor  # [E, W, S], false where a class has fewer than S shots
+    query: Tensor  # [E, Q, ...]
+    coarse: Tensor  # [E, W], see `Task.coarse`
+    coarse_count: int
+    embedded: bool = False
+    """Whether `support` and `query` hold the backbone's features, and not images."""
+
+    def __len__(self) -> int:
+        return len(self.mask)
+
+    def __getitem__(self, rows: slice) -> Self:
+        tensors = ("support", "mask", "query", "coarse")
+        return replace(self, **{name: getattr(self, name)[rows] for name in tensors})
+
+    def support_labels(self) -> Tensor:
+        """The way of each support image, `[E, W * S]`, and `IGNORED` for padding."""
+        ways = torch.arange(self.mask.shape[1], device=self.mask.device)
+        return torch.where(self.mask, ways[:, None], IGNORED).flatten(1)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a head knows of a batch of episodes."""
+
+    support: Tensor  # [E, W, S, *F]
+    mask: Tensor  # [E, W, S]
+    slots: Tensor  # [E, W, M, *F], from the prototype builder
+    slot_mask: Tensor  # [E, W, M]
+    coarse: Tensor
+    """`[E, W]`: each way's index in `Context.coarse`, or a larger one if training never saw it."""
+    coarse_count: int
+    """Every index in `coarse` is below this."""
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    """What `Head.episode_weights` gave, after any adaptation."""
+
+
+class Part(nn.Module):
+    """What a part declares. The engine picks its fast paths, and refuses, by these."""
+
+    needs_maps: bool = False
+    """It takes feature maps, not vectors."""
+    needs_hierarchy: bool = False
+    """It can train only on a dataset with coarse classes."""
+    transductive: bool = False
+    """A query's prediction depends on the other queries."""
+    assumes_balance: bool = False
+    """It is right only if the queries hold about as many images of each class."""
+    order_matters: bool = False
+    """Its output depends on the order of classes or of shots."""
+    former_defaults: Mapping[str, Any] = MappingProxyType({})
+    """Values for options that a checkpoint lacks, since they were added after it was stored."""
+
+    def exhibit(self, task: Task) -> dict[str, Tensor]:
+        """Arrays that a run stores for an `fsz.Figure`, given a task of its first classes."""
+        return {}
+
+
+class Backbone(Part):
+    """Images to features. One whose parameters need no gradient is frozen, and cached on disk."""
+
+    pretraining: str | None = None
+    """The data that its weights have seen, which results and reports show."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        """`[N, C, H, W]` in 0..1 to maps `[N, C, H, W]`, or to vectors `[N, D]` if it has none."""
+        raise NotImplementedError
+
+    def pool(self, maps: Tensor) -> Tensor:
+        """`[..., C, H, W]` to `[..., D]`."""
+        return maps.mean((-2, -1))
+
+    def vectors(self, images: Tensor) -> Tensor:
+        """Override this if vectors are not pooled maps, as with a class token."""
+        features = self(images)
+        return self.pool(features) if features.ndim == 4 else features
+
+    @classmethod
+    def image_size(cls, **options: Any) -> int | None:
+        """The size that it was made for, if any, which then replaces the dataset's default."""
+        return None
+
+
+class Transform(Part):
+    """Feature vectors to feature vectors of the same length, each on its own."""
+
+    fitted: bool = False
+    """It needs `fit` before use."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        """`[..., D]` to `[..., D]`."""
+        raise NotImplementedError
+
+    def fit(self, features: Tensor) -> None:
+        """Set buffers from features `[N, D]` of the training classes."""
+
+
+class Prototypes(Part):
+    """Support features to slots."""
+
+    def forward(self, support: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """`[E, W, S, *F]` and `[E, W, S]` to slots `[E, W, M, *F]` and their mask `[E, W, M]`."""
+        raise NotImplementedError
+
+
+class Head(Part):
+    """Query features and the task to logits."""
+
+    fixed_classes: bool = False
+    """It scores the training classes, in their order, and cannot take new ones."""
+
+    def forward(self, query: Tensor, task: Task) -> Tensor:
+        """`[E, Q, *F]` to logits `[E, Q, W]`."""
+        raise NotImplementedError
+
+    def loss(self, logits: Tensor, labels: Tensor, query: Tensor, task: Task) -> Tensor:
+        """The mean loss over `labels`, `[E, Q]`, which may hold `IGNORED`."""
+        return cross_entropy(logits, labels)
+
+    def episode_weights(self, task: Task) -> dict[str, Tensor]:
+        """Weights `[E, ...]` made for each episode, which an adapter may then train.
+
+        A head that has some keeps the rest of its task as it was before any adaptation.
+        """
+        return {}
+
+
+class Wrapper(Part):
+    """Any method's logits to better ones."""
+
+    def forward(self, logits: Tensor, query: Tensor, task: Task) -> Tensor:
+        """`[E, Q, W]` to `[E, Q, W]`."""
+        raise NotImplementedError
+
+    def loss(
+        self, inner: Tensor, logits: Tensor, labels: Tensor, query: Tensor, task: Task
+    ) -> Tensor:
+        """The loss of the wrapped method, whose own loss is `inner` and logits are `logits`."""
+        return cross_entropy(self(logits, query, task), labels)
+
+    def note(self, new_names: Sequence[str | None]) -> str | None:
+        """A remark for the user, given the task's coarse classes that are not in `Context`."""
+        return None
+
+
+class Adapter(Part):
+    """Changes the model's weights within each episode. It never changes them for good."""
+
+    adapts_backbone: bool = True
+    """If false, each image is embedded once and the adapter gets features."""
+
+    def attach(self, model: "Model") -> None:
+        """Runs once all parts are built, for weights that take their shapes from the model's."""
+
+    def forward(self, model: "Model", episodes: Episodes) -> Tensor:
+        """Logits `[E, Q, W]` after adapting to each episode's support set."""
+        raise NotImplementedError
+
+    def loss(self, model: "Model", episodes: Episodes, labels: Tensor) -> Tensor:
+        """The mean query loss after adapting."""
+        raise NotImplementedError

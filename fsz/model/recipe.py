@@ -1,0 +1,209 @@
+"""From a registry row, a budget and overrides to settings in which every option has its value."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fsz.errors import InputError, unknown
+from fsz.plugins.registry import Registry
+from fsz.settings.options import checked, refuse_lost_object, resolve_options
+from fsz.settings.records import PartSettings, Settings, StageSettings
+from fsz.settings.request import DEFAULT_SHOTS, DEFAULT_WAYS, RunOptions
+from fsz.settings.tables import Table, as_table, dotted, name_of, nested, overlay
+
+_KIND_OF_SINGLE = {
+    "backbone": "backbones",
+    "prototypes": "prototypes",
+    "head": "heads",
+    "adapter": "adapters",
+}
+_LISTS = ("transforms", "wrappers", "stages")
+_NOT_PARTS = ("dataset", "protocol")
+_NOT_SETTINGS = ("summary", "citation", "published", "extends", "quick", "paper")
+
+
+def method_settings(registry: Registry, options: RunOptions) -> Settings:
+    """Lay over each other: the defaults, each row of the method's lineage, and the overrides."""
+    base, *added_wrappers = _split_name(registry, options.method or "")
+    table = {key: registry.default(key) for key in ("backbone", "prototypes")}
+    for row in _lineage(registry, base):
+        for layer in _layers(registry, base, row, options):
+            table = _laid_over(table, layer)
+    table = _filled_in(table, options)
+    for wrapper in added_wrappers:
+        if wrapper in _names(table, "wrappers"):
+            raise InputError(f"{base} already has the wrapper '{wrapper}'. Leave out +{wrapper}.")
+        table["wrappers"] = [*_names(table, "wrappers"), wrapper]
+
+    overrides = options.overrides
+    table = _laid_over(table, overrides)
+    if options.steps is not None:
+        for stage in _names(table, "stages"):
+            if stage in table and "steps" not in as_table(overrides.get(stage)):
+                table = overlay(table, {stage: {"steps": options.steps}})
+    return _Resolver(registry, table, overrides).settings()
+
+
+def restored_settings(registry: Registry, stored: Settings, overrides: Table) -> Settings:
+    """A checkpoint's parts, without the stages: their learners need not be installed."""
+    table = _laid_over(stored.model_copy(update={"stages": {}}).table(), overrides)
+    return _Resolver(registry, table, overrides, stored).settings()
+
+
+def _split_name(registry: Registry, method: str) -> list[str]:
+    """`NAME+WRAPPER` in pieces. A name may end in plus signs of its own."""
+    return [method] if method in registry.names("methods") else re.split(r"\+(?=\w)", method)
+
+
+def _lineage(registry: Registry, method: str) -> list[Table]:
+    """The rows from the first ancestor down."""
+    rows = [registry.find("methods", method).target]
+    while parent := rows[0].get("extends"):
+        row = registry.find("methods", str(parent)).target
+        if any(row is other for other in rows):
+            raise InputError(f"The method '{parent}' extends itself. Correct its registry.toml.")
+        rows.insert(0, row)
+    return rows
+
+
+def _layers(registry: Registry, method: str, row: Table, options: RunOptions) -> list[Table]:
+    """The row, its table for the budget, its table for the protocol, and that one's budget."""
+
+    def below(parent: Table, name: str) -> Table:
+        return checked(f"methods.{method}.{name}", parent.get(name, {}), Table)
+
+    protocol = options.protocol or registry.default("protocol")
+    stages = _names(row, "stages")  # a stage may bear a protocol's name
+    protocols = [name for name in registry.names("protocols") if name not in stages]
+    layers = [row, below(row, options.budget)]
+    if protocol in protocols:
+        layers += [below(row, protocol), below(below(row, protocol), options.budget)]
+    skipped = (*_NOT_SETTINGS, *protocols)
+    return [nested({k: v for k, v in layer.items() if k not in skipped}) for layer in layers]
+
+
+def _laid_over(table: Table, layer: Table) -> Table:
+    """What leaves a list takes its options with it."""
+    gone: set[str] = set()
+    for key in _LISTS:
+        if key in layer:
+            gone |= set(_names(table, key)) - set(_names(layer, key))
+    return overlay({key: value for key, value in table.items() if key not in gone}, layer)
+
+
+def _filled_in(value: Any, options: RunOptions) -> Any:
+    """With the evaluation's numbers for `$ways` and `$shots`."""
+    if isinstance(value, dict):
+        return {key: _filled_in(item, options) for key, item in value.items()}
+    if value == "$ways":
+        return options.ways or DEFAULT_WAYS
+    if value == "$shots":
+        return options.shots or DEFAULT_SHOTS
+    return value
+
+
+def _names(table: Mapping[str, Any], key: str) -> list[str]:
+    value = table.get(key, [])
+    if isinstance(value, str):
+        value = [name.strip() for name in value.split(",") if name.strip() not in ("", "none")]
+    return checked(key, value, list[str])
+
+
+@dataclass(frozen=True)
+class _Resolver:
+    """Loads each part that a table names, and checks its options."""
+
+    registry: Registry
+    table: Table
+    overrides: Table
+    stored: Settings | None = None
+    """The checkpoint's, if the table came from one."""
+
+    def settings(self) -> Settings:
+        self._refuse_unknown_keys()
+        backbone, head = self._single("backbone"), self._single("head")
+        if not (backbone and head):
+            raise InputError("A method needs a backbone and a head. Name both.")
+        return Settings(
+            backbone=backbone,
+            head=head,
+            prototypes=self._single("prototypes"),
+            adapter=self._single("adapter"),
+            transforms=self._listed("transforms"),
+            wrappers=self._listed("wrappers"),
+            stages={name: self._stage(name) for name in _names(self.table, "stages")},
+            dataset=as_table(self.table.get("dataset")),
+            protocol=as_table(self.table.get("protocol")),
+        )
+
+    def _refuse_unknown_keys(self) -> None:
+        members = [name for key in _LISTS for name in _names(self.table, key)]
+        known = [*_KIND_OF_SINGLE, *members, *_NOT_PARTS]
+        for key, value in self.table.items():
+            options = [name for name in as_table(value) if name != "name"]
+            # A row may hold options for a wrapper that only NAME+WRAPPER adds.
+            dormant = key in self.registry.names("wrappers") and key not in self.overrides
+            absent = key in _KIND_OF_SINGLE and as_table(value).get("name", "none") == "none"
+            if dormant or key in _LISTS or (key in known and not (absent and options)):
+                continue
+            others = [name for name in known if name != key]
+            if not options:
+                raise unknown("option", key, [*others, *_LISTS])
+            raise unknown("option", f"{key}.{options[0]}", [f"{o}.{options[0]}" for o in others])
+        for key in _NOT_PARTS:
+            if key in dotted(self.table):
+                raise InputError(f"--set takes {key}.OPTION. Name the {key} with --{key}.")
+
+    def _single(self, key: str) -> PartSettings | None:
+        table = as_table(self.table.get(key))
+        if table.get("name", "none") == "none":
+            return None
+        return self._part(_KIND_OF_SINGLE[key], key, table)
+
+    def _listed(self, kind: str) -> tuple[PartSettings, ...]:
+        parts = []
+        for name in _names(self.table, kind):
+            table = as_table(self.table.get(name))
+            switched_on = table.get("name", True)
+            if switched_on not in (True, False):
+                raise InputError(f"{name} is true or false. Its options are named {name}.OPTION.")
+            if switched_on:
+                parts.append(self._part(kind, name, table | {"name": name}))
+        return tuple(parts)
+
+    def _stage(self, name: str) -> StageSettings:
+        table = as_table(self.table.get(name))
+        if "name" not in table:
+            raise InputError(f"The stage '{name}' has no learner. Set {name} to a learner's name.")
+        head_table, head = as_table(table.pop("head", None)), None
+        default_head = self._part("learners", name, table).options.get("head")
+        head_table.setdefault("name", default_head or "none")
+        if head_table["name"] != "none":
+            head = self._part("heads", f"{name}.head", head_table)
+        elif len(head_table) > 1:
+            raise InputError(f"The stage '{name}' trains the method's head. Set head.OPTION.")
+        learner = self._part("learners", name, table | {"head": head and head.name})
+        return StageSettings(learner=learner, head=head)
+
+    def _part(self, kind: str, key: str, table: Table) -> PartSettings:
+        given = dict(table)
+        part = given.pop("name")
+        if isinstance(part, nn.Module):
+            if given:
+                raise InputError(f"The {key} is an object already built, and takes no options.")
+            return PartSettings(name=name_of(part), target=part)
+        if isinstance(part, type):
+            name, target = name_of(part), part
+        else:
+            name = checked(key, part, str)
+            refuse_lost_object(key, name)
+            target = self.registry.load(kind, name)
+            if "/" in name:
+                given["variant"] = name.partition("/")[2]
+        earlier = self.stored and self.stored.parts().get(key)
+        if earlier and earlier.name == name:
+            given = {**getattr(target, "former_defaults", {}), **given}
+        return PartSettings(name=name, options=resolve_options(target, given, key), target=target)

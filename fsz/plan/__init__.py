@@ -1,0 +1,1 @@
+"""A run, checked from end to end before anything trains."""

@@ -1,0 +1,152 @@
+"""The step from options to a plan."""
+
+import os
+import platform
+import time
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from fsz.data.dataset import Dataset
+from fsz.data.loading import DataRequest, load_dataset
+from fsz.data.protocol import Division, Protocol, Tasks
+from fsz.errors import InputError
+from fsz.model.identity import parts_digest, settings_digest
+from fsz.model.loading import ModelLoader
+from fsz.model.stages import stages_of
+from fsz.plan.plan import Plan
+from fsz.plan.refusals import refuse_misfits, refuse_seen
+from fsz.plugins.registry import Registry
+from fsz.results.result import Published
+from fsz.runtime import ranks
+from fsz.runtime.files import digest
+from fsz.runtime.tensors import tensor_digest
+from fsz.settings.options import construct, parameters_of, resolve_options
+from fsz.settings.records import PartSettings, Settings
+from fsz.settings.request import TASK_OPTIONS, RunOptions, flag
+
+Loaded = list[tuple[DataRequest, Dataset]]
+_PACKAGES = ("fsz", "torch", "numpy", "pillow", "timm")
+
+
+def make_plan(
+    options: RunOptions, registry: Registry, loaded: Loaded | None = None, steps_code: str = ""
+) -> Plan:
+    """`loaded` lets plans share datasets. `steps_code` identifies what will carry this one out."""
+    loader = ModelLoader.of(options, registry)
+    checkpoint = loader.checkpoint
+    protocol_settings = _protocol_settings(options, loader.settings, registry)
+    protocol: Protocol = construct(protocol_settings.target, protocol_settings.options, None)
+
+    started = time.perf_counter()
+    dataset = _dataset(loader.data_request(), registry, [] if loaded is None else loaded)
+    data_seconds = time.perf_counter() - started
+    division = protocol.divide(dataset, options.split)
+    tasks = protocol.tasks(division, options.seed)
+
+    model = loader.model(dataset.input_shape, division.train)
+    learns = not checkpoint and bool(
+        stages_of(model, options.train_seed) or model.declaring("fitted")
+    )
+    label = options.label_from(checkpoint.history.label if checkpoint else None)
+    own_options = {k: v for k, v in protocol_settings.options.items() if k not in TASK_OPTIONS}
+    protocol_for_training = protocol_settings.model_copy(update={"options": own_options})
+
+    data_key = _data_key(division, protocol_for_training, loader.device)
+    recipe_key = digest(settings_digest(model.settings) or _unique(), data_key, steps_code)
+    model_key = digest(recipe_key, tensor_digest(model.state_dict()), options.train_seed)
+    tasks_key = _tasks_key(tasks, protocol_settings, options.seed)
+    plan = Plan(
+        options=options,
+        label=label,
+        device=loader.device,
+        dataset=dataset,
+        data_seconds=data_seconds,
+        protocol_settings=protocol_for_training,
+        protocol=protocol,
+        division=division,
+        tasks=tasks,
+        model=model,
+        checkpoint=checkpoint,
+        learns=learns,
+        data_key=data_key,
+        recipe_key=recipe_key,
+        model_key=model_key,
+        run_key=digest(model_key, tasks_key, label, options.budget, options.thumbnails),
+        published=_published(options, model.settings, division, tasks, registry)
+        if learns
+        else None,
+        versions=_versions(registry),
+    )
+    refuse_misfits(plan, registry)
+    if checkpoint:
+        refuse_seen(checkpoint, division.test, protocol)
+    return plan
+
+
+def _protocol_settings(options: RunOptions, settings: Settings, registry: Registry) -> PartSettings:
+    """The protocol gets those of the run's options that it has parameters for."""
+    name = options.protocol or registry.default("protocol")
+    target = registry.load("protocols", name)
+    taken = [option for option in TASK_OPTIONS if option in parameters_of(target)]
+    options.refuse([o for o in TASK_OPTIONS if o not in taken], f"--protocol {name}")
+    if doubled := settings.protocol.keys() & taken:
+        raise InputError(f"protocol.{min(doubled)} is the run's {flag(min(doubled))}. Pass that.")
+    given = {o: getattr(options, o) for o in taken if getattr(options, o) is not None}
+    resolved = resolve_options(target, given | settings.protocol, "protocol")
+    return PartSettings(name=name, options=resolved, target=target)
+
+
+def _dataset(request: DataRequest, registry: Registry, loaded: Loaded) -> Dataset:
+    for known, dataset in loaded:
+        if known.asks_the_same_as(request):
+            return dataset
+    loaded.append((request, load_dataset(request, registry)))
+    return loaded[-1][1]
+
+
+def _data_key(division: Division, protocol: PartSettings, device: torch.device) -> str:
+    dataset = division.train.dataset
+    return digest(
+        [(part.digest, [info.coarse for info in part.classes]) for part in division[:2]],
+        dataset.preprocessing,
+        dataset.augmentation,
+        parts_digest([protocol]) or _unique(),
+        ranks.size(),
+        device.type,
+    )
+
+
+def _tasks_key(tasks: Tasks, protocol: PartSettings, seed: int) -> str:
+    dataset = tasks.query.dataset
+    shape: dict[str, Any] = {"ways": tasks.ways, "shots": tasks.shots, "queries": tasks.queries}
+    images = dataset.name, dataset.digest, tasks.support.digest, tasks.query.digest
+    return digest(images, protocol.model_dump(mode="json")["options"] | shape, tasks.count, seed)
+
+
+def _unique() -> str:
+    return os.urandom(16).hex()
+
+
+def _published(
+    options: RunOptions, settings: Settings, division: Division, tasks: Tasks, registry: Registry
+) -> Published | None:
+    """The paper's figure, if this run has the paper's data, episodes and parts."""
+    other_parts = options.overrides.keys() - settings.stages.keys()
+    other_tasks = options.within_coarse or options.imbalance or division.dropped
+    other_protocol = options.protocol not in (None, registry.default("protocol"))
+    other_data = options.image_size or options.split != "test"
+    wrapped = options.method not in registry.names("methods")
+    if other_parts or other_tasks or other_protocol or other_data or wrapped:
+        return None
+    row = registry.find("methods", options.method or "").target
+    figures = row.get("published", {}).get(division.test.dataset.name, {})
+    accuracy = figures.get(f"{tasks.ways}w{tasks.shots}s")
+    return accuracy and Published(accuracy=accuracy, source=figures.get("source", ""))
+
+
+def _versions(registry: Registry) -> dict[str, str]:
+    packages = {package: version(package) for package in _PACKAGES}
+    plugins = {plugin.name: plugin.version for plugin in registry.plugins if plugin.version}
+    return {"python": platform.python_version()} | packages | plugins

@@ -1,0 +1,1 @@
+"""Devices, processes, files, and the cache with its keys."""

@@ -1,0 +1,74 @@
+"""Runs jobs as Ray tasks."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+
+from fsz.errors import FszError, InputError
+
+LOCAL = "local"
+_LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_RETRIES = 3
+Job = TypeVar("Job")
+Answer = TypeVar("Answer")
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    if address == LOCAL:
+        os.environ.update(_LOCAL_ONLY)  # the second keeps Ray on loopback; it reads both at import
+    try:
+        import ray
+    except ImportError:
+        raise InputError("--ray needs Ray. In fsz's folder, run: pip install '.[ray]'") from None
+    if ray.is_initialized():
+        yield ray
+        return
+    quiet = {"logging_level": "ERROR", "log_to_driver": False}
+    try:
+        if address == LOCAL:
+            # Even with the dashboard and the statistics off, Ray would start the dashboard's
+            # process, which asks cloud providers' metadata services where it is running. It has
+            # no public switch for that, so pyproject.toml bounds Ray's version.
+            with (
+                mock.patch("ray._private.node.Node.start_api_server"),
+                mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            ):
+                ray.init(LOCAL, include_dashboard=False, **quiet)
+        else:
+            ray.init(address, **quiet)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"Cannot reach Ray at '{address}': {error}") from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def on_ray(
+    address: str, work: Callable[[Job], Answer], jobs: Sequence[Job], gpu_share: float
+) -> Iterator[tuple[int, Answer | FszError]]:
+    """Yield each job's place and answer as it ends. A `gpu_share` of 0 keeps to the CPUs."""
+    with connected(address) as ray:
+        gpus = gpu_share if ray.cluster_resources().get("GPU") else 0
+        # A CPU task gets this machine's thread count, on which the last bits of sums depend.
+        largest = max(int(node["Resources"].get("CPU", 1)) for node in ray.nodes())
+        threads = 1 if gpus else min(torch.get_num_threads(), largest)
+        task = ray.remote(num_cpus=threads, num_gpus=gpus, max_retries=_RETRIES)(_with_threads)
+        pending = {task.remote(threads, work, job): place for place, job in enumerate(jobs)}
+        while pending:
+            (ready,), _ = ray.wait(list(pending))
+            try:
+                answer = ray.get(ready)
+            except ray.exceptions.RayError as error:
+                answer = FszError(f"Its Ray task failed: {error}")
+            yield pending.pop(ready), answer
+
+
+def _with_threads(threads: int, work: Callable[[Job], Answer], job: Job) -> Answer:
+    torch.set_num_threads(threads)
+    return work(job)

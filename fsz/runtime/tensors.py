@@ -1,0 +1,76 @@
+"""Tensors and a JSON header in one safetensors file, with a checksum. Loading runs no code."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from fsz.errors import InputError
+from fsz.runtime.files import write_whole
+
+
+class DamagedFileError(InputError):
+    pass
+
+
+def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous copies on the CPU."""
+    layout = torch.contiguous_format
+    return {
+        n: t.detach().to("cpu", copy=True).contiguous(memory_format=layout)
+        for n, t in tensors.items()
+    }
+
+
+def tensor_digest(tensors: Mapping[str, Tensor], header: str = "") -> str:
+    hasher = xxhash.xxh3_128(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        hasher.update(f"{name}{list(tensor.shape)}".encode())
+        if tensor.numel():
+            hasher.update(
+                tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
+            )
+    return hasher.hexdigest()
+
+
+def tensor_bytes(tensors: Mapping[str, Tensor], header: Any) -> bytes:
+    plain, text = copied(tensors), json.dumps(header, allow_nan=False)
+    return save(plain, {"fsz": text, "checksum": tensor_digest(plain, text)})
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Any) -> None:
+    write_whole(path, tensor_bytes(tensors, header))
+
+
+def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+    except (OSError, SafetensorError) as error:
+        raise DamagedFileError(f"Cannot read '{path}': {error}.") from None
+    if "fsz" not in metadata or metadata.get("checksum") != tensor_digest(tensors, metadata["fsz"]):
+        raise DamagedFileError(f"'{path}' is damaged: its checksum is wrong.")
+    return tensors, json.loads(metadata["fsz"])
+
+
+def load_cached(path: Path) -> tuple[dict[str, Tensor], Any] | None:
+    """None if the file is absent or damaged, so that it is made again."""
+    try:
+        return load_tensors(path)
+    except DamagedFileError:
+        return None
+
+
+def below(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {n[len(prefix) + 1 :]: t for n, t in tensors.items() if n.startswith(prefix + "/")}
+
+
+def prefixed(**groups: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}/{n}": t for prefix, group in groups.items() for n, t in group.items()}

@@ -1,0 +1,112 @@
+"""The step from a plan to a checkpoint."""
+
+import copy
+
+import numpy as np
+import torch
+
+from fsz.data.dataset import Subset
+from fsz.evaluate.bank import FeatureBank
+from fsz.model.checkpoint import Checkpoint, History
+from fsz.model.model import Model
+from fsz.model.stages import stages_of
+from fsz.plan.plan import Plan
+from fsz.runtime.device import seeded
+from fsz.runtime.files import digest
+from fsz.settings.records import Settings
+from fsz.train.stage_cache import trained_stage
+from fsz.train.trainer import precision_of
+
+_FITTING_IMAGES = 20_000
+
+
+def train(plan: Plan) -> Checkpoint:
+    """Take a copy of the plan's model through its stages. A finished model stays as it is."""
+    if plan.checkpoint:
+        return _continued(plan, plan.checkpoint)
+    model = copy.deepcopy(plan.model) if plan.learns else plan.model
+    settings, records, trained = model.settings, [], set()
+    # Stages train on fitted features where they can: when the backbone will not change.
+    if model.frozen:
+        trained |= _fit_transforms(model, plan)
+    for stage in stages_of(model, plan.options.train_seed):
+        stage.model.to(plan.device).inherit(model.state_dict())
+        records.append(trained_stage(stage, plan))
+        model.inherit(stage.model.state_dict())
+        trained |= stage.trains
+        precision = precision_of(stage.learner, stage.model, plan.device)
+        settings = _with_precision(settings, stage.name, precision)
+    if not model.frozen:
+        trained |= _fit_transforms(model, plan)
+
+    nothing = plan.division.train.where(np.zeros(0, np.int64))
+    learnt_from = plan.division.train if plan.learns else nothing
+    chosen_on = plan.division.val if any(record.validation for record in records) else nothing
+    history = History(
+        method=model.method,
+        label=plan.label,
+        recipe_key=plan.recipe_key,
+        budget=plan.options.budget,
+        train_seed=plan.options.train_seed,
+        protocol=plan.protocol_settings.name,
+        holds_out=plan.protocol.holds_out,
+        settings=settings.model_copy(update={"dataset": {}, "protocol": {}}),
+        context=model.context,
+        preprocessing=plan.dataset.preprocessing,
+        origin=plan.dataset.origin,
+        published=plan.dataset.published,
+        train_classes=_upright_names(learnt_from),
+        val_classes=_upright_names(chosen_on),
+        trained=sorted(trained),
+        stages=records,
+    )
+    return Checkpoint(
+        history, model, np.unique(learnt_from.contents), np.unique(chosen_on.contents)
+    )
+
+
+def _continued(plan: Plan, earlier: Checkpoint) -> Checkpoint:
+    """The same weights, with this run's overrides."""
+    history = earlier.history
+    kept = {"stages": history.settings.stages, "dataset": {}, "protocol": {}}
+    changes = {
+        "label": plan.label,
+        "settings": plan.model.settings.model_copy(update=kept),
+        "context": plan.model.context,
+        "preprocessing": plan.dataset.preprocessing,
+    }
+    if plan.options.overrides or plan.options.image_size:
+        changes["recipe_key"] = digest(history.recipe_key, plan.recipe_key)
+    history = history.model_copy(update=changes)
+    return Checkpoint(history, plan.model, earlier.train_images, earlier.val_images)
+
+
+def _fit_transforms(model: Model, plan: Plan) -> set[str]:
+    """Returns names for what was fitted, like those of weights."""
+    if not model.declaring("fitted"):
+        return set()
+    subset, fitted = plan.division.train, set()
+    spread = np.linspace(0, len(subset), min(len(subset), _FITTING_IMAGES), endpoint=False)
+    bank = FeatureBank(model, subset.dataset.store, subset.rows, plan.device)
+    features = bank.gather(spread.astype(np.int64))
+    with torch.no_grad(), seeded(plan.device, plan.options.train_seed, "fit"):
+        for name, transform in model.parts().items():
+            if name.startswith("transforms."):
+                transform.fit(features)
+                features = transform(features)
+                fitted.add(f"{name}.fitted")
+    return fitted
+
+
+def _with_precision(settings: Settings, name: str, precision: str) -> Settings:
+    """With the precision that the stage really used, in place of `auto`."""
+    stage = settings.stages[name]
+    options = stage.learner.options | {"precision": precision}
+    used = stage.model_copy(
+        update={"learner": stage.learner.model_copy(update={"options": options})}
+    )
+    return settings.model_copy(update={"stages": settings.stages | {name: used}})
+
+
+def _upright_names(subset: Subset) -> list[str]:
+    return sorted({info.upright for info in subset.classes})

@@ -1,0 +1,1 @@
+"""What is held out, and the tasks that test a model."""

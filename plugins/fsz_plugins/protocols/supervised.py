@@ -1,0 +1,53 @@
+"""One task over all classes, tested on images that training never saw."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import fsz
+
+
+class OneTask(fsz.Tasks):
+    """Every image of `support` teaches, and every image of `query` is asked."""
+
+    count, queries = 1, None
+
+    def __init__(self, support: fsz.Subset, query: fsz.Subset, shots: int | None) -> None:
+        self.support, self.query = support, query
+        self.ways, self.shots = len(support.classes), shots
+        self.images_per_task = len(support) + len(query)
+
+    def draw(self, start: int, stop: int) -> fsz.Draw:
+        shots, mask = self.support.padded()
+        way_of_class = np.searchsorted(self.support.class_ids, self.query.class_ids)
+        return fsz.Draw(
+            classes=np.arange(self.ways)[None],
+            support=shots[None],
+            mask=mask[None],
+            query=np.arange(len(self.query))[None],
+            labels=way_of_class[self.query.labels][None],
+        )
+
+
+@dataclass(frozen=True)
+class Supervised(fsz.Protocol):
+    holds_out = "images"
+    unit = "images"
+
+    shots: int | None = None
+
+    def divide(self, dataset: fsz.Dataset, split: str) -> fsz.Division:
+        if split == "all":
+            raise fsz.InputError("--protocol supervised evaluates on --split test or val.")
+        subsets = dataset.split_images(self.shots)
+        if not len(subsets[split]):
+            raise fsz.InputError(f"{dataset.name} leaves no {split} image. Add images.")
+        return fsz.Division(subsets["train"], subsets["val"], subsets[split])
+
+    def tasks(self, division: fsz.Division, seed: int) -> fsz.Tasks:
+        return OneTask(division.train, division.test, self.shots)
+
+    def validation(
+        self, division: fsz.Division, ways: int, shots: int, count: int
+    ) -> fsz.Tasks | None:
+        return OneTask(division.train, division.val, self.shots) if len(division.val) else None
