@@ -251,5 +251,6 @@ def test_precomputed_features_work_in_any_units(head):
 def test_one_stray_point_spoils_no_other_distance():
     torch.manual_seed(0)
     query, points = torch.randn(1, 4, 8), torch.randn(1, 5, 8)
-    points[0, 0] = 1e7
-    assert_close(fsz.squared_distances(query, points), torch.cdist(query, points) ** 2)
+    query, points = query + 1e3, points + 1e3
+    points[0, 2] = 1e7
+    assert_close(fsz.squared_distances(query, points), ((query[:, :, None] - points[:, None]) ** 2).sum(3))

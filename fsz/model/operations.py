@@ -9,6 +9,8 @@ IGNORED = -100
 
 # The least square whose root has a finite second derivative in float32, and the least at all.
 _LEAST_DIFFERENTIABLE, _LEAST_NORMAL = 1e-24, 2.0**-126
+_NEAR = 16
+"""In distances between points. From there, float32 keeps four digits of a squared distance."""
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -46,8 +48,9 @@ def origin_among(points: Tensor) -> Tensor:
 
 def squared_distances(query: Tensor, points: Tensor) -> Tensor:
     """`[E, Q, D]` and `[E, P, D]` to `[E, Q, P]`, as ‖q‖² + ‖p‖² - 2 q·p."""
-    origin = origin_among(points)
-    query, points = query - origin, points - origin
+    if not _known_to_lie_near_zero(points):
+        origin = origin_among(points)
+        query, points = query - origin, points - origin
     # Queries lie along the last axis in memory, so that reductions over points are vectorised.
     norms = _squared_norms(points).unsqueeze(2) + _squared_norms(query).unsqueeze(1)
     return torch.baddbmm(norms, points, query.mT, alpha=-2).mT
@@ -57,6 +60,15 @@ def root(squared: Tensor) -> Tensor:
     """A square root whose gradient is finite at zero, where two images are identical."""
     least = _LEAST_DIFFERENTIABLE if torch.is_grad_enabled() else _LEAST_NORMAL
     return squared.clamp_min(least).sqrt_()
+
+
+def _known_to_lie_near_zero(points: Tensor) -> bool:
+    """Moving the origin costs a pass over the queries. It is spared where looking costs nothing."""
+    plain = type(points) is Tensor and torch.func.debug_unwrap(points) is points
+    if not (plain and points.is_cpu) or torch.compiler.is_compiling():
+        return False
+    first, last = points.detach()[:, 0], points.detach()[:, -1]
+    return bool((first.norm(dim=1) < _NEAR * (first - last).norm(dim=1)).all())
 
 
 def _squared_norms(vectors: Tensor) -> Tensor:
