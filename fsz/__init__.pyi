@@ -20,9 +20,11 @@ from .data.protocol import Draw as Draw
 from .data.protocol import ImpossibleTaskError as ImpossibleTaskError
 from .data.protocol import Protocol as Protocol
 from .data.protocol import Tasks as Tasks
+from .data.reading.table_files import parquet_images as parquet_images
 from .data.source import CHARACTERS as CHARACTERS
 from .data.source import PHOTOS as PHOTOS
 from .data.source import Augmentation as Augmentation
+from .data.source import Reading as Reading
 from .data.source import Sample as Sample
 from .data.source import Source as Source
 from .data.tree import is_image as is_image

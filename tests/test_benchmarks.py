@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -223,6 +224,8 @@ def test_tiered_imagenet_reads_alike_from_folders_and_pickles(monkeypatch):
 
 def test_mcfs_imagenet_draws_the_same_images_from_any_layout(monkeypatch):
     miniature(monkeypatch, imagenet.McfsImageNet, [f"g: [{', '.join(IDS)}]"], _IMAGES=3)
+    monkeypatch.setattr(imagenet.McfsImageNet, "_LEAST_IMAGES", 2)
+    monkeypatch.setattr(imagenet.McfsImageNet, "_LEAST_SHARE", 0.8)
     for way, wnid in enumerate(IDS):
         for number in range(2 + 3 * way):
             put(f"folders/{wnid}/{wnid}_{number}.JPEG", png(10 * way + number))
@@ -230,6 +233,54 @@ def test_mcfs_imagenet_draws_the_same_images_from_any_layout(monkeypatch):
     assert loaded("mcfs-imagenet", "folders") == loaded("mcfs-imagenet", "flat")
     drawn = imagenet.McfsImageNet(Path("flat")).samples()
     assert Counter(sample.label for sample in drawn) == dict(zip(IDS, [2, 3, 3], strict=True))
+    Path(f"flat/{IDS[0]}_0.png").unlink()
+    with pytest.raises(fsz.InputError, match=f"{IDS[0]} has 1"):
+        loaded("mcfs-imagenet", "flat")
+
+
+def test_mini_imagenet_never_counts_places_in_another_imagenet(monkeypatch):
+    texts = [f"filename,label\n{w}00000001.jpg,{w}\n{w}00000004.jpg,{w}\n" for w in IDS]
+    miniature(monkeypatch, imagenet.MiniImageNet, texts, images_per_class=2)
+    for folder, numbers in {"whole": [1, 2, 3, 4], "chosen": [1, 4], "larger": range(5)}.items():
+        for way, wnid in enumerate(IDS):
+            for number in numbers:
+                put(f"{folder}/{wnid}/{wnid}_{number}.JPEG", png(10 * way + number))
+    assert loaded("mini-imagenet", "whole") == loaded("mini-imagenet", "chosen")
+    with pytest.raises(fsz.InputError, match="other release of ImageNet"):
+        loaded("mini-imagenet", "larger")
+
+
+def test_the_pickles_and_arrays_that_other_libraries_share(monkeypatch):
+    texts = [f"filename,label\n{w}00000001.jpg,{w}\n" for w in IDS]
+    miniature(monkeypatch, imagenet.MiniImageNet, texts, images_per_class=1)
+    miniature(monkeypatch, imagenet.TieredImageNet, [f"{w},g\n" for w in IDS], images_in_all=3)
+    texts = [json.dumps([["c", f"f{i}"]]) for i in range(3)]
+    miniature(monkeypatch, cifar.CifarFs, texts, images_per_class=1)
+    for n, (wnid, split) in enumerate(zip(IDS, ["train", "val", "test"], strict=True)):
+        put(f"folders/{wnid}/{wnid}_1.JPEG", png(n))
+        put(f"folders/f{n}/1.png", png(n))
+        stored = {b"data": pixels(n)[None], b"labels": [n]}
+        put(f"packed/CIFAR_FS_{split}.pickle", stored)
+        phase = split.replace("train", "train_phase_train")
+        stored[b"catname2label"] = {wnid: n}
+        put(f"packed/miniImageNet_category_split_{phase}.pickle", stored)
+        put(f"packed/{split}_labels.pkl", {"labels": [0]})
+        np.savez(f"packed/{split}_images.npz", images=pixels(n)[None, ..., ::-1])
+        Path("hub").mkdir(exist_ok=True)
+        rows = {"image": [{"bytes": png(n), "path": None}], "label": [wnid]}
+        pd.DataFrame(rows).to_parquet(f"hub/{split}-00000-of-00001.parquet")
+    for name in ("mini-imagenet", "cifar-fs"):
+        assert loaded(name, "packed") == loaded(name, "folders")
+    assert loaded("mini-imagenet", "hub") == loaded("mini-imagenet", "folders")
+
+    def first_test_image(folder):
+        test = load_dataset(DataRequest("tiered-imagenet", folder), Registry()).split("test")
+        return test.dataset.store.read(test.rows)
+
+    assert (first_test_image("packed") == first_test_image("folders")).all()
+    Path("empty").mkdir()
+    with pytest.raises(fsz.InputError, match=r"A copy may be.*category_split.*Parquet"):
+        loaded("mini-imagenet", "empty")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import torch
 import fsz
 from conftest import ROOT, SMALL, plan_of, same_weights, weights_of
 from fsz.data import store
-from fsz.data.images import Preprocessing
+from fsz.data.pixels.preprocessing import Preprocessing
 from fsz.evaluate import bank
 from fsz.model.stages import stages_of
 from fsz.runtime.provenance import code_digest, dependencies

@@ -7,7 +7,7 @@ import pytest
 
 import fsz
 from conftest import draw_images, features
-from fsz.data.images import Preprocessing
+from fsz.data.pixels.preprocessing import Preprocessing
 
 
 def test_a_checkpoint_gives_the_same_figures_and_serves_other_shapes(run, tmp_path):

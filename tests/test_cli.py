@@ -50,7 +50,7 @@ def test_text_output_labels_its_interval(cli, photos):
         ("--set dataset.flipp=true", "dataset.flip"),
         ("--ways 7", "has 6"),
         ("--shots 5 --queries 4", "kind"),
-        ("--shots 8", "--drop-small-classes"),
+        ("--shots 8", "pass --shots 7"),
         ("--dataset glyphs", "--dataset is given twice"),
         ("--ways 3 --ways=4", "--ways is given twice"),
         ("--set train.lr=1 --set train.lr=2", "two values"),

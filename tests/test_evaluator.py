@@ -253,4 +253,6 @@ def test_one_stray_point_spoils_no_other_distance():
     query, points = torch.randn(1, 4, 8), torch.randn(1, 5, 8)
     query, points = query + 1e3, points + 1e3
     points[0, 2] = 1e7
-    assert_close(fsz.squared_distances(query, points), ((query[:, :, None] - points[:, None]) ** 2).sum(3))
+    assert_close(
+        fsz.squared_distances(query, points), ((query[:, :, None] - points[:, None]) ** 2).sum(3)
+    )

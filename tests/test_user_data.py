@@ -14,7 +14,8 @@ from PIL import Image
 import fsz
 from conftest import draw_images, features, plan_of
 from fsz.data import tree
-from fsz.data.images import Preprocessing, decode, enlarge
+from fsz.data.pixels.decoding import decode
+from fsz.data.pixels.preprocessing import Preprocessing, enlarge
 
 NAMES = ["007", "NA", "Grünspecht", "a b"]
 
@@ -165,10 +166,7 @@ def test_small_classes_are_named_or_dropped_on_record(tmp_path):
     ("folders", "extra", "message"),
     [
         (["a", "b"], "b/broken.jpg", "b/broken.jpg"),
-        (["a", "b"], "loose.png", "loose.png"),
-        (["a", "b", "x/c"], None, "x/c/0.png"),
         (["train/a", "train/b", "test/b", "test/c"], None, "two splits: b"),
-        (["train/a", "test/b", "other/c"], None, "other/c/0.png"),
         ([], "notes.txt", "no images"),
     ],
 )
@@ -187,16 +185,16 @@ def test_limits_on_pixels_and_unpacked_size(tmp_path, monkeypatch):
     monkeypatch.setattr(tree, "LARGEST_MEMBER", 100)
     with pytest.raises(fsz.InputError, match="unpacks to more than"):
         fsz.data_info("set.zip")
-    Image.new("1", (14000, 14000)).save(root / "a/huge.png")
-    with pytest.raises(fsz.InputError, match=r"huge\.png.*exceeds limit"):
+    Image.new("1", (17000, 17000)).save(root / "a/huge.png")
+    with pytest.raises(fsz.InputError, match=r"huge\.png.*exceed the limit"):
         fsz.data_info(root)
 
 
 def test_a_zip_writes_nothing_to_disk(tmp_path):
     with zipfile.ZipFile("set.zip", "w") as archive:
-        for name in ("a/0.png", "../outside/1.png"):
-            archive.writestr(name, encoded(picture(), "PNG"))
-    assert classes_of("set.zip") == {"a": (None, 1)}
+        for turn, name in enumerate(("a/0.png", "b/0.png", "../outside/1.png")):
+            archive.writestr(name, encoded(picture().rotate(90 * turn), "PNG"))
+    assert classes_of("set.zip") == {"a": (None, 1), "b": (None, 1)}
     assert not list(tmp_path.parent.glob("outside"))
 
 
@@ -280,7 +278,7 @@ def test_torch_datasets_read_as_their_folders_do(flat):
 def test_bad_features_are_refused():
     with pytest.raises(fsz.InputError, match="Row 1"):
         fsz.data_info(fsz.Features([[0.0], [np.nan]], [0, 1]))
-    with pytest.raises(fsz.InputError, match="2 vectors but 3 labels"):
+    with pytest.raises(fsz.InputError, match="2 images or vectors but 3 labels"):
         fsz.data_info(fsz.Features([[0.0], [1.0]], [0, 1, 2]))
 
 
@@ -296,9 +294,10 @@ def test_data_info_on_the_command_line(cli, tmp_path):
 def test_a_zip_from_macos_keeps_its_names():
     with zipfile.ZipFile("set.zip", "w") as archive:
         archive.writestr("GrXXn/0.png", encoded(picture(), "PNG"))
+        archive.writestr("Rot/0.png", encoded(picture().rotate(90), "PNG"))
     content = Path("set.zip").read_bytes()
     Path("set.zip").write_bytes(content.replace(b"GrXXn", "Grün".encode()))  # with no UTF-8 flag
-    assert set(classes_of("set.zip")) == {"Grün"}
+    assert set(classes_of("set.zip")) == {"Grün", "Rot"}
     Path("set.zip").write_bytes(content.replace(b"GrXXn", "Grüün".encode("cp437")))
     with pytest.raises(fsz.InputError, match="not UTF-8"):
         classes_of("set.zip")

@@ -1,5 +1,6 @@
 """`fsz predict`: a model and a support set as a classifier, with scikit-learn's conventions."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from fsz import progress
-from fsz.data.examples import Examples, query_batches, read_examples
+from fsz.data.examples import Examples, read_examples
+from fsz.data.queries import Queries
+from fsz.data.reading.arrays import refuse_look_alike_types
+from fsz.data.source import Reading
 from fsz.errors import InputError, listed, require_within
 from fsz.evaluate.bank import as_input, bank_for, embed
 from fsz.evaluate.support import SupportSet
@@ -74,9 +78,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
         _refuse_unready(model, loader, registry)
 
         inputs = _inputs(model, examples, loader.device)
-        self._arrange(model, inputs, examples.labels, examples.parents, examples.notes)
+        self._arrange(model, inputs, examples.labels, examples.parents, examples.reading)
         self.device_, self.preprocessing_ = loader.device, examples.preprocessing
         self._request = replace(request, preprocessing=examples.preprocessing)
+        sample = examples.store.read(examples.rows[:: 1 + len(examples.rows) // 8])
+        self._grey = bool((sample == sample[..., :1]).all())
         return self
 
     def partial_fit(
@@ -96,10 +102,25 @@ class Classifier(ClassifierMixin, BaseEstimator):
         added = examples.store.input_shape
         if added != (shape := self.model_.context.image_shape):
             raise InputError(f"The model takes {shape[0]} features, not {added[0]}.")
+        self.preprocessing_ = examples.preprocessing  # the first deep images set their scale
+        self._request = replace(self._request, preprocessing=examples.preprocessing)
         inputs = torch.cat([self._inputs, _inputs(self.model_, examples, self.device_)])
         labels, parents = self._labels + examples.labels, self._parents + examples.parents
-        self._arrange(self.model_, inputs, labels, parents, examples.notes)
+        self._arrange(self.model_, inputs, labels, parents, examples.reading)
         return self
+
+    @property
+    def n_features_in_(self) -> int:
+        """The length of a vector, or the number of values in an image as the model takes it."""
+        return math.prod(self.model_.context.image_shape)
+
+    def queries(self, X: Any) -> Queries:
+        """`X` as the predictions take it. Afterwards it has the images' `names`, in order."""
+        check_is_fitted(self)
+        if isinstance(X, Queries):
+            return X
+        shape, options = self.model_.context.image_shape, self._request.reading_options()
+        return Queries(X, self.preprocessing_, shape, options, self._grey)
 
     def predict(self, X: Any) -> np.ndarray:
         best = torch.cat([logits.argmax(1) for logits in self._logits(X)])
@@ -126,10 +147,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return hasattr(self, "model_")
 
     def _arrange(
-        self, model: Model, inputs: Tensor, labels: list[Any], parents: list[Any], notes: list[str]
+        self, model: Model, inputs: Tensor, labels: list[Any], parents: list[Any], reading: Reading
     ) -> None:
         """Nothing changes unless all goes well."""
-        classes, ways = np.unique(labels, return_inverse=True)
+        classes, ways = _numbered(labels)
         parent_of: dict[int, str] = {}
         for way, parent in zip(ways.tolist(), parents, strict=True):
             if parent is not None and parent_of.setdefault(way, parent) != parent:
@@ -139,24 +160,23 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.support_ = SupportSet(model, inputs, ways, coarse)
         self.model_, self.classes_, self.coarse_ = model, classes, coarse
         self._inputs, self._labels, self._parents = inputs, labels, parents
-        self.notes_ = notes + model.notes(coarse)
+        self.notes_, self.left_out_ = reading.remarks() + model.notes(coarse), reading.left_out
         for note in self.notes_:
             progress.say(note)
 
     def _logits(self, X: Any) -> Iterator[Tensor]:
         """In blocks, so that memory does not follow the number of queries."""
-        check_is_fitted(self)
+        queries = self.queries(X)
         model = self.model_
-        self._refuse_queries(len(X))
-        shape = model.context.image_shape
-        size = images_per_batch(shape, self.device_)
+        self._refuse_queries(len(queries))
+        size = images_per_batch(model.context.image_shape, self.device_)
         block = min(
             _SCORES_PER_BLOCK // len(self.classes_),
             _INPUT_BYTES_PER_BLOCK // self._inputs[0].nbytes,
         )
         waiting: list[Tensor] = []
-        with progress.track("Classifying", len(X)) as advance:
-            for rows in query_batches(X, self.preprocessing_, shape, size):
+        with progress.track("Classifying", len(queries)) as advance:
+            for rows in queries.batches(size):
                 if model.embeds_once:
                     waiting.append(embed(model, rows, self.device_))
                 else:
@@ -167,6 +187,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
                     waiting = []
         if waiting:
             yield self.support_.logits(torch.cat(waiting))
+        self.queries_left_out_ = queries.reading.left_out
+        for remark in queries.reading.remarks():
+            progress.say(remark)
 
     def _refuse_queries(self, count: int) -> None:
         model, classes = self.model_, len(self.classes_)
@@ -193,6 +216,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 f"{count} images cannot be balanced over {classes} classes. Pass them all at once, "
                 "or use an inductive method."
             )
+
+
+def _numbered(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, each of its own type, and each label's place among them."""
+    refuse_look_alike_types(labels)
+    distinct = set(labels)
+    numbers = sorted(label for label in distinct if isinstance(label, int | float))
+    others = sorted(distinct.difference(numbers), key=str)
+    classes = np.array(numbers + others, object if numbers and others else None)
+    ways = {label: way for way, label in enumerate(numbers + others)}
+    return classes, np.array([ways[label] for label in labels])
 
 
 def _inputs(model: Model, examples: Examples, device: torch.device) -> Tensor:

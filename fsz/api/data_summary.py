@@ -30,7 +30,7 @@ def data_info(
     if sheet:
         sheet.write(contact_sheet_of(everything))
     sizes = list(zip(loaded.classes, everything.counts.tolist(), strict=True))
-    problems = [] if loaded.published else list(loaded.notes)
+    problems = loaded.reading.problems()
     if small := [f"{info.name} ({count})" for info, count in sizes if count < _USUAL_NEED]:
         problems.append(f"Too few images for 5 shots and a query: {listed(small)}.")
     return {
@@ -42,9 +42,11 @@ def data_info(
         "splits": {name: _describe(loaded.split(name)) for name in (*SPLITS, "all")},
         "classes": [
             {"name": info.name, "coarse": info.coarse, "split": info.split, "images": count}
+            | ({"above": list(info.above)} if info.above else {})
             for info, count in sizes
         ],
-        "notes": loaded.notes if loaded.published else [],
+        "notes": [remark for remark in loaded.reading.remarks() if remark not in problems],
+        "left_out": loaded.reading.left_out,
         "problems": problems,
     }
 

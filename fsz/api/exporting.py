@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fsz.data.features import Rescaling
-from fsz.data.images import Preprocessing
+from fsz.data.pixels.preprocessing import WIDEST_CROPPED, Preprocessing
 from fsz.errors import InputError
 from fsz.evaluate.bank import as_input
 from fsz.model.model import Model
@@ -21,11 +21,26 @@ from fsz.runtime.outputs import Output
 if TYPE_CHECKING:
     from fsz.api.classifier import Classifier
 
-_STEPS = (
-    "Apply the EXIF rotation; put transparency on white; convert to grey if channels is 1, else "
-    "RGB; crop the central square and resize it to size x size with Pillow's LANCZOS, or BICUBIC "
-    "when enlarging. Pass uint8 [N, size, size, channels]. The graph does the rest."
-)
+_FITTING = {
+    "crop": "crop the central square",
+    "squash": "take the whole image",
+    "pad": "pad it with black to a square",
+    "auto": f"crop the central square unless one side is over {WIDEST_CROPPED} times the other",
+}
+
+
+def _in_words(how: Preprocessing) -> dict[str, object]:
+    """What the caller must do to an image."""
+    ground = "white" if how.ground == "white" else "white, or on black if all that shows is white"
+    deep = "map `levels` to 0 and 255 in an image of more than 8 bits; " * isinstance(
+        how.levels, tuple
+    )
+    steps = (
+        f"Apply the EXIF rotation; {deep}put transparency on {ground}; convert to grey if channels "
+        f"is 1, else RGB; {_FITTING[how.fit]}; resize to size x size with Pillow's LANCZOS, or "
+        "BICUBIC when enlarging. Pass uint8 [N, size, size, channels]. The graph does the rest."
+    )
+    return {key: value for key, value in asdict(how).items() if key != "invert"} | {"steps": steps}
 
 
 class _Graph(nn.Module):
@@ -83,13 +98,10 @@ def export(classifier: "Classifier", output: str | Path, overwrite: bool = False
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"{model.method} cannot be exported to ONNX: {cause}") from error
     assert program
-    preprocessing = how and {k: v for k, v in asdict(how).items() if k != "invert"} | {
-        "steps": _STEPS
-    }
     metadata = {
         "classes": classifier.classes_.tolist(),
         "coarse": classifier.coarse_,
-        "preprocessing": preprocessing,
+        "preprocessing": how and _in_words(how),
         "method": model.method,
     }
     program.model.metadata_props.update({key: json.dumps(v) for key, v in metadata.items()})

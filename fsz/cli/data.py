@@ -19,7 +19,7 @@ _FAMILIES_SHOWN = 20
 @app.command(cls=Command)
 @with_run_options("data_dir", "classes", "image_size", "set", "plugins")
 def info(
-    name: Annotated[str, typer.Argument(help="A dataset's name, or a folder, zip or CSV.")],
+    name: Annotated[str, typer.Argument(help="A dataset's name, or a folder, archive or table.")],
     contact_sheet: Annotated[
         Path | None, typer.Option(help="Write sample images to this PNG.")
     ] = None,
@@ -42,10 +42,7 @@ def info(
         for split, of in found["splits"].items()
     ]
     console.print(table(("Split", "Classes", "Coarse", "Images", "Largest episode"), rows))
-    line(f"\nThe class split is {found['class_split']}.")
-    if found["image_splits"]:
-        counts = listed(f"{count:,} {split}" for split, count in found["image_splits"].items())
-        line(f"For --protocol supervised, the images are split: {counts}.")
+    line("")
     families = defaultdict(list)
     for each in found["classes"]:
         families[each["coarse"] or "Classes"].append(f"{each['name']} ({each['images']})")

@@ -23,12 +23,12 @@ _MODEL = (
     "image_size",
     "classes",
 )
-Support = Annotated[Path, typer.Option(help="Labelled examples: class folders, a zip or a CSV.")]
+Support = Annotated[Path, typer.Option(help="Labelled examples: a folder, an archive or a table.")]
 
 
 @with_run_options(*_MODEL, "device")
 def predict(
-    images: Annotated[list[Path], typer.Argument(help="Images, or folders or zips of them.")],
+    images: Annotated[list[Path], typer.Argument(help="Images, or folders or archives of them.")],
     support: Support,
     top: Annotated[int, typer.Option(min=1, help="Classes to give for each image.")] = 3,
     balanced_queries: Annotated[
@@ -38,44 +38,37 @@ def predict(
     **options: Any,
 ) -> None:
     """Classify images, given a few labelled examples of each class."""
-    samples = [sample for path in images for sample in _queries(path)]
+    from fsz.data.queries import Paths
+
+    if absent := [path for path in images if not path.exists()]:
+        raise InputError(f"There is no image or folder '{absent[0]}'.")
     fsz.tune_allocator()
     with stdout_kept_clean(), progress.showing():
         classifier = fsz.Classifier(**for_api(options), balanced_queries=balanced_queries)
         classifier.fit(support)
-        pairs = list(zip(samples, classifier.top_k(samples, top), strict=True))
+        queries = classifier.queries(Paths(images))
+        guessed = classifier.top_k(queries, top)
+    pairs = list(zip(queries.names, guessed, strict=True))
     if as_json:
         print_json(
             [
-                {"path": sample.name, **guesses[0]._asdict(), "top": [g._asdict() for g in guesses]}
-                for sample, guesses in pairs
+                {"path": name, **guesses[0]._asdict(), "top": [g._asdict() for g in guesses]}
+                for name, guesses in pairs
             ]
         )
         return
     rows = [
         (
-            sample.name,
+            name,
             f"{best.label} ({best.coarse})" if best.coarse else best.label,
             f"{best.probability:.1%}",
             ", ".join(f"{guess.label} {guess.probability:.1%}" for guess in others),
         )
-        for sample, (best, *others) in pairs
+        for name, (best, *others) in pairs
     ]
     console.print(table(("Image", "Class", "Probability", "Next"), rows))
     if classifier.model_.transductive:
         line("This method is transductive: each prediction depends on the other images.")
-
-
-def _queries(path: Path) -> "list[fsz.Sample]":
-    from fsz.data import tree
-
-    if not path.exists():
-        raise InputError(f"There is no image or folder '{path}'.")
-    if path.is_file() and not tree.is_zip(path):
-        return [fsz.Sample(path.read_bytes, "", str(path))]
-    if not (files := tree.images_below(path)):
-        raise InputError(f"There are no images in '{path}'.")
-    return [fsz.Sample(file.read, "", str(file.path)) for file in files]
 
 
 @with_run_options(*_MODEL)

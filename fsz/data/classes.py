@@ -4,12 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from fsz.data.dataset import ClassInfo
-from fsz.data.source import SPLITS
-from fsz.data.store import Index
-from fsz.data.tables import read_class_table
+from fsz.data.reading.class_table import read_class_table
+from fsz.data.source import SPLITS, Index, Reading
 from fsz.errors import InputError, listed
 from fsz.runtime.files import digest
 
@@ -24,50 +21,67 @@ class Class:
     split: str | None = None
 
 
-def group_classes(index: Index, drop_copies: bool, notes: list[str]) -> list[Class]:
-    """Classes by name, each with its rows by content. One name under two parents is two classes."""
-    dropped = _copies(index, notes) if drop_copies else set()
-    rows: dict[tuple[str, str | None], list[int]] = defaultdict(list)
-    for row in np.argsort(np.array(index.content, np.uint64), kind="stable").tolist():
-        if row not in dropped:
-            rows[index.label[row], index.coarse[row]].append(row)
-    if not rows:
-        raise InputError(f"No image is left. {' '.join(notes)}")
-    uses = Counter(label for label, _ in rows)
-    classes = [
-        Class(f"{coarse}/{label}" if coarse and uses[label] > 1 else label, coarse, members)
-        for (label, coarse), members in rows.items()
-    ]
-    return sorted(classes, key=lambda found: found.name)
-
-
-def _copies(index: Index, notes: list[str]) -> set[int]:
-    rows = defaultdict(list)
-    for row, content in enumerate(index.content):
-        rows[content].append(row)
+def without_copies(index: Index, rows: list[int], reading: Reading) -> list[int]:
+    """A copy within a class counts once. An image that two classes claim is in neither."""
+    by_content = defaultdict(list)
+    for row in rows:
+        by_content[index.content[row]].append(row)
     repeated, disputed = [], []
-    for copies in (copies for copies in rows.values() if len(copies) > 1):
+    for copies in (copies for copies in by_content.values() if len(copies) > 1):
         # The copy that stays is the one in training, so that testing never sees it.
         copies.sort(key=lambda row: (SPLITS.index(index.split[row] or "train"), index.name[row]))
         if len({(index.label[row], index.coarse[row]) for row in copies}) > 1:
             disputed += copies
         else:
             repeated += copies[1:]
-    for what, found in (
-        ("copies of another image in their class", repeated),
-        ("images that appear under more than one class", disputed),
-    ):
-        if found:
-            names = listed(sorted(index.name[row] for row in found), 4)
-            notes.append(f"Left out {what} ({len(found)}): {names}.")
-    return {*repeated, *disputed}
+    reading.leave_out("copies of another image in their class", _names(index, repeated))
+    reading.leave_out("images that appear under more than one class", _names(index, disputed))
+    dropped = {*repeated, *disputed}
+    return [row for row in rows if row not in dropped]
+
+
+def without_further_versions(index: Index, rows: list[int], reading: Reading) -> list[int]:
+    """One image of each photo, so that its versions cannot fall on two sides of anything."""
+    further = sorted((row for row in rows if index.photo[row] != row), key=index.name.__getitem__)
+    reading.leave_out(
+        "further versions of a photo, which count once unless dataset.versions=false",
+        [f"{index.name[row]} (of {index.name[index.photo[row]]})" for row in further],
+    )
+    return [row for row in rows if index.photo[row] == row]
+
+
+def _names(index: Index, rows: list[int]) -> list[str]:
+    return sorted(index.name[row] for row in rows)
+
+
+def group_classes(index: Index, rows: list[int]) -> list[Class]:
+    """Classes by name, each with its rows by content. One name under two parents is two classes."""
+    members: dict[tuple[str, str | None], list[int]] = defaultdict(list)
+    for row in sorted(rows, key=index.content.__getitem__):
+        members[index.label[row], index.coarse[row]].append(row)
+    uses = Counter(label for label, _ in members)
+    classes = [
+        Class(f"{coarse}/{label}" if coarse and uses[label] > 1 else label, coarse, own)
+        for (label, coarse), own in members.items()
+    ]
+    return sorted(classes, key=lambda found: found.name)
 
 
 def take_source_splits(classes: list[Class], index: Index) -> bool:
     """Give classes the splits of their images. True if the source splits images instead."""
     splits = [{index.split[row] for row in found.rows} for found in classes]
+    if any(None in of for of in splits) and any(of != {None} for of in splits):
+        lacking = [index.name[r] for found in classes for r in found.rows if not index.split[r]]
+        raise InputError(
+            f"These images have no split, though others do: {listed(lacking, 4)}. Give one to "
+            "every image, or to none."
+        )
+    tested = [of for of in splits if "test" in of]
+    if tested and all(of == {"test"} for of in tested):
+        # The test classes are new, so images for validation are only more of the training classes'.
+        splits = [{"train"} if "train" in of else of for of in splits]
     shared = [found.name for found, of in zip(classes, splits, strict=True) if len(of) > 1]
-    if 2 * len(shared) > len(classes) and all("train" in of and None not in of for of in splits):
+    if shared and (2 * len(shared) > len(classes) or all("train" in of for of in splits)):
         return True
     if shared:
         raise InputError(
@@ -113,6 +127,7 @@ def draw_split(classes: list[Class]) -> None:
         found.split = name
 
 
-def describe(found: Class, turns: int | None) -> ClassInfo:
+def describe(found: Class, turns: int | None, index: Index) -> ClassInfo:
     suffix = "" if turns is None else f"/rot{90 * turns:03}"
-    return ClassInfo(found.name + suffix, found.coarse, found.split or "train", found.name)
+    above = tuple(index.above[found.rows[0]])
+    return ClassInfo(found.name + suffix, found.coarse, found.split or "train", found.name, above)

@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 
 from fsz.data.features import Rescaling
-from fsz.data.images import Preprocessing
-from fsz.data.source import Augmentation
+from fsz.data.pixels.preprocessing import Preprocessing
+from fsz.data.source import Augmentation, Reading
 from fsz.data.store import Store
 from fsz.errors import InputError, listed
 from fsz.runtime.files import digest
@@ -25,6 +25,8 @@ class ClassInfo(NamedTuple):
     split: str
     upright: str
     """The name without its rotation."""
+    above: tuple[str, ...] = ()
+    """The ancestors above the coarse class, from the top."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,6 @@ class Dataset:
     origin: str
     published: bool
     public: bool
-    options: dict[str, Any]
     store: Store
     classes: list[ClassInfo]
     rows: np.ndarray
@@ -48,7 +49,10 @@ class Dataset:
     augmentation: Augmentation
     drawn_split: bool
     """Whether fsz drew the class split."""
-    notes: list[str] = field(default_factory=list)
+    reading: Reading
+    options: dict[str, Any] = field(default_factory=dict)
+    label_values: dict[str, Any] = field(default_factory=dict)
+    """A Python caller's labels, by their classes' names."""
 
     @property
     def hierarchical(self) -> bool:

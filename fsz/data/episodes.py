@@ -158,10 +158,21 @@ def _require_fit(subset: Subset, shape: Shape) -> None:
         )
     sizes = zip(subset.classes, subset.counts, strict=True)
     if small := [f"{info.name} ({count})" for info, count in sizes if count < needed]:
+        fewest = int(subset.counts.min())
+        remedies = []
+        if fewest > shape.queries:
+            remedies.append(f"pass --shots {fewest - shape.queries}")
+        elif fewest > shape.shots:
+            remedies.append(f"pass --queries {fewest - shape.shots}")
+        elif fewest > 1:
+            remedies.append(f"pass --shots {fewest - 1} --queries 1")
+        if len(subset.classes) - len(small) >= shape.ways:
+            remedies.append("leave such classes out with --drop-small-classes")
+        advice = [f"Instead, {', or '.join(remedies) or 'add images'}."]
         raise ImpossibleTaskError(
             f"{shape.shots} shots and {shape.queries} queries need {needed} images a class, and "
-            f"these classes of {where} have fewer: {listed(small)}. Lower --shots or --queries, "
-            "or leave such classes out with --drop-small-classes."
+            f"these classes of {where} have fewer: {listed(small)}. "
+            + " ".join(advice + subset.dataset.reading.problems())
         )
     if shape.ways * needed > LARGEST_EPISODE:
         raise ImpossibleTaskError(

@@ -1,18 +1,19 @@
-"""A classifier's support set and its queries, read as a run's data is."""
+"""A classifier's support set, read as a run's data is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fsz.data.features import FeatureStore, Rescaling, as_vectors
-from fsz.data.images import Preprocessing, decode_all, enlarge
+from fsz.data.features import Features, FeatureStore, Rescaling, as_vectors, holds_vectors
 from fsz.data.loading import DataRequest, load_dataset
-from fsz.data.memory import ImageList
-from fsz.data.store import Index, Store, open_store
+from fsz.data.pixels.preprocessing import Preprocessing
+from fsz.data.reading.arrays import as_labels, as_picture, form_of
+from fsz.data.reading.objects import images_in_frame, is_frame, is_pair
+from fsz.data.source import Index, Reading, Sample, Source
+from fsz.data.store import Store, open_store
 from fsz.errors import InputError
 from fsz.plugins.registry import Registry
 
@@ -27,52 +28,75 @@ class Examples(NamedTuple):
     preprocessing: Preprocessing | Rescaling
     on_disk: bool
     """They come from files, so their features are worth caching."""
-    notes: list[str]
+    reading: Reading
 
 
 def read_examples(
     X: Any, y: Any, coarse: Any, request: DataRequest, registry: Registry
 ) -> Examples:
+    """`X` is images or vectors with their labels `y`, or alone anything that is a dataset."""
+    if y is None and is_pair(X):
+        X, y = X
     if y is None:
-        return _of_path(X, request, registry)
-    if not len(X) == len(y) == len(y if coarse is None else coarse):
-        raise InputError(f"There are {len(X)} images, and another number of labels.")
-    labels = [label.item() if hasattr(label, "item") else label for label in y]
-    parents: list[Any] = [None] * len(labels) if coarse is None else list(map(str, coarse))
-    rows = np.arange(len(labels))
-    if isinstance(request.preprocessing, Rescaling) or getattr(X, "ndim", 0) == 2:
+        if coarse is not None:
+            raise InputError("Pass `coarse` with labels. A dataset holds its own coarse classes.")
+        return _of_dataset(X, request, registry)
+    if request.classes:
+        raise InputError("`classes` is for a dataset. Beside labels, pass `coarse` to `fit`.")
+    if isinstance(X, str | Path) or not hasattr(X, "__iter__"):
+        raise InputError(f"With labels, pass a list of images, and not {form_of(X)}.")
+    X = X if hasattr(X, "__len__") else list(X)
+    labels = as_labels(y, len(X))
+    parents = [None] * len(X) if coarse is None else as_labels(coarse, len(X), "coarse", True)
+    parents = [None if parent is None else str(parent) for parent in parents]
+    if isinstance(request.preprocessing, Rescaling) or holds_vectors(X):
         vectors = as_vectors(X)
-        rescaling = request.rescaling_for(vectors)
-        vector_store = FeatureStore(vectors, rescaling, Index([], [], [], [], []))
-        return Examples(vector_store, rows, labels, parents, rescaling, False, [])
-    source = ImageList(X)
-    how = request.preprocessing_for(source, DEFAULT_SIZE)
-    store = open_store(source, list(map(str, source.files())) or None, how)
-    return Examples(store, rows, labels, parents, how, source.on_disk, [])
+        how = request.rescaling_for(vectors)
+        store = FeatureStore(vectors, how, Index())
+        return Examples(store, np.arange(len(X)), labels, parents, how, False, Reading())
+    return _of_images(X, labels, parents, request)
 
 
-def _of_path(X: Any, request: DataRequest, registry: Registry) -> Examples:
-    if not isinstance(X, str | Path):
-        raise InputError("Pass labels with the images, or the path of class folders alone.")
-    if not (path := Path(X).expanduser()).exists():
+class _Numbered(Source):
+    """Images whose labels are their places in the list."""
+
+    published = find_versions = False
+    can_skip = True
+
+    def __init__(self, images: list[Any], skip_unreadable: bool) -> None:
+        self.images, self.skip_unreadable = images, skip_unreadable
+        self.on_disk = all(isinstance(image, str | Path) for image in images)
+
+    def files(self) -> list[Path]:
+        return [Path(image).expanduser().resolve() for image in self.images] if self.on_disk else []
+
+    def samples(self) -> Iterable[Sample]:
+        for place, image in enumerate(self.images):
+            name = str(image) if isinstance(image, str | Path) else f"image {place}"
+            yield Sample(as_picture(image, name), str(place), name)
+
+
+def _of_images(X: Any, labels: list[Any], parents: list[Any], request: DataRequest) -> Examples:
+    options = request.reading_options()
+    images = images_in_frame(X, options) if is_frame(X) else list(X)
+    source = _Numbered(images, options.skip_unreadable)
+    identity = (list(map(str, source.files())), options.skip_unreadable) if source.on_disk else None
+    store = open_store(source, identity, request.preprocessing_for(source, DEFAULT_SIZE, options))
+    places = list(map(int, store.index.label))
+    labels, parents = [labels[at] for at in places], [parents[at] for at in places]
+    rows = np.arange(len(places))
+    return Examples(store, rows, labels, parents, store.how, source.on_disk, store.reading)
+
+
+def _of_dataset(X: Any, request: DataRequest, registry: Registry) -> Examples:
+    on_disk = isinstance(X, str | Path)
+    if on_disk and not (X := Path(X).expanduser()).exists():
         raise InputError(f"There is no support set at '{X}'.")
-    size = request.image_size or (None if request.preprocessing else DEFAULT_SIZE)
-    dataset = load_dataset(replace(request, dataset=path, image_size=size), registry)
+    if not (request.image_size or request.preprocessing or isinstance(X, Features)):
+        request = replace(request, image_size=DEFAULT_SIZE)
+    dataset = load_dataset(replace(request, dataset=X, as_support=True), registry)
     owners = [dataset.classes[label] for label in dataset.labels]
-    labels, parents = [info.name for info in owners], [info.coarse for info in owners]
-    how, notes = dataset.preprocessing, dataset.notes
-    return Examples(dataset.store, dataset.rows, labels, parents, how, True, notes)
-
-
-def query_batches(
-    X: Any, how: Preprocessing | Rescaling, shape: tuple[int, ...], size: int
-) -> Iterator[np.ndarray]:
-    """Rows like a store's. Queries stream through, and leave nothing in the cache."""
-    if isinstance(how, Rescaling):
-        vectors = as_vectors(X, shape[0])
-        for start in range(0, len(vectors), size):
-            yield how.apply(vectors[start : start + size])
-        return
-    decoded = decode_all(ImageList(X).samples(), how, lambda count: None)
-    while batch := [enlarge(image.pixels, how.size) for _, image in islice(decoded, size)]:
-        yield np.stack(batch)
+    labels = [dataset.label_values.get(info.name, info.name) for info in owners]
+    parents = [info.coarse for info in owners]
+    how = dataset.preprocessing
+    return Examples(dataset.store, dataset.rows, labels, parents, how, on_disk, dataset.reading)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import xxhash
 
-from fsz.data.store import Index, Store
+from fsz.data.source import Index, Reading
+from fsz.data.store import Store
 from fsz.errors import InputError
 
 _LARGEST_OFFSET = 100
@@ -58,9 +59,30 @@ class Rescaling:
 class FeatureStore(Store):
     def __init__(self, vectors: np.ndarray, how: Rescaling, index: Index) -> None:
         self.vectors, self.shape, self.index = how.apply(vectors), vectors.shape[1:], index
+        self.reading = Reading()
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self.vectors[rows]
+
+
+def holds_vectors(values: Any) -> bool:
+    """Whether it is rows of numbers, and not images."""
+    if isinstance(values, list | tuple):
+        first = values[0] if len(values) else None
+        is_list_of_numbers = isinstance(first, list) and all(
+            isinstance(x, int | float) for x in first
+        )
+        return is_list_of_numbers or getattr(first, "ndim", 0) == 1
+    if getattr(values, "ndim", 0) != 2:
+        return False
+    return isinstance(values, torch.Tensor) or np.asarray(values[:1]).dtype.kind in "fiub"
+
+
+def as_features(dataset: Any) -> Features | None:
+    """`Features`, also of `(vectors, labels)`. None for any other dataset."""
+    if isinstance(dataset, tuple) and len(dataset) == 2 and holds_vectors(dataset[0]):
+        return Features(*dataset)
+    return dataset if isinstance(dataset, Features) else None
 
 
 def as_vectors(values: Any, length: int | None = None) -> np.ndarray:
@@ -68,7 +90,7 @@ def as_vectors(values: Any, length: int | None = None) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu().to(torch.promote_types(values.dtype, torch.float32))
     try:
-        vectors = np.asarray(values)
+        vectors = np.asarray(values if hasattr(values, "__len__") else list(values))
         vectors = np.ascontiguousarray(vectors, "f4" if vectors.dtype == "f4" else "f8")
     except (ValueError, TypeError):
         raise InputError("Features must be an array of numbers of the shape [N, D].") from None

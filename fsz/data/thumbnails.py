@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from fsz.data.dataset import Subset
-from fsz.data.images import Preprocessing
+from fsz.data.pixels.preprocessing import Preprocessing
 
 _THUMBNAIL_SIDE = 64
 

@@ -80,6 +80,7 @@ def evaluate(plan: Plan, checkpoint: Checkpoint, evaluator: Evaluator | None = N
         notes=_notes(plan, checkpoint),
         drawn_split=_drawn_split(plan),
         dropped_classes=list(plan.division.dropped),
+        left_out=dataset.reading.left_out,
         thumbnails=thumbnails,
         settings=history.settings.model_copy(update=read_with).stored(),
         versions=plan.versions,
@@ -89,7 +90,7 @@ def evaluate(plan: Plan, checkpoint: Checkpoint, evaluator: Evaluator | None = N
 
 
 def _notes(plan: Plan, checkpoint: Checkpoint) -> list[str]:
-    model, notes = checkpoint.model, list(plan.dataset.notes)
+    model, notes = checkpoint.model, plan.dataset.reading.remarks()
     if dropped := plan.division.dropped:
         notes.append(f"Left out classes too small for an episode: {listed(dropped, 4)}.")
     if untrained := model.untrained(checkpoint.history.trained):

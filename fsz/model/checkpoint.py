@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel
 
 from fsz.data.features import Rescaling
-from fsz.data.images import Preprocessing
+from fsz.data.pixels.preprocessing import Preprocessing
 from fsz.errors import InputError, listed
 from fsz.model.model import Model
 from fsz.model.parts import Context

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 
 from fsz.data.dataset import Subset
-from fsz.data.features import Features
+from fsz.data.features import as_features
 from fsz.data.loading import DataRequest
 from fsz.errors import InputError
 from fsz.model.checkpoint import Checkpoint
@@ -37,7 +37,7 @@ class ModelLoader:
         if not options.method:
             raise InputError("Name a --method (see `fsz list methods`) or a --checkpoint.")
         wanted = options
-        if isinstance(options.dataset, Features) and "backbone" not in options.overrides:
+        if as_features(options.dataset) and "backbone" not in options.overrides:
             wanted = replace(options, backbone=registry.default("backbone_for_features"))
         return cls(options, method_settings(registry, wanted), None, device)
 

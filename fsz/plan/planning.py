@@ -121,7 +121,13 @@ def _data_key(division: Division, protocol: PartSettings, device: torch.device) 
 def _tasks_key(tasks: Tasks, protocol: PartSettings, seed: int) -> str:
     dataset = tasks.query.dataset
     shape: dict[str, Any] = {"ways": tasks.ways, "shots": tasks.shots, "queries": tasks.queries}
-    images = dataset.name, dataset.digest, tasks.support.digest, tasks.query.digest
+    images = (
+        dataset.name,
+        dataset.digest,
+        dataset.reading.remarks(),
+        tasks.support.digest,
+        tasks.query.digest,
+    )
     return digest(images, protocol.model_dump(mode="json")["options"] | shape, tasks.count, seed)
 
 

@@ -101,6 +101,8 @@ class Result(_Record):
     drawn_split: dict[str, list[str]] | None
     """The classes of each split, where fsz drew it."""
     dropped_classes: list[str]
+    left_out: dict[str, list[str]] = {}
+    """Each file or row of the data that went unused, by the reason."""
     thumbnails: bool
     """Whether a report may show its images unasked."""
     settings: Settings

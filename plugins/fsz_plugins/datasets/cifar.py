@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import fsz
-from fsz_plugins.datasets.benchmark import SPLITS, Benchmark, Found, Place, on_github
+from fsz_plugins.datasets.benchmark import (
+    SPLITS,
+    Benchmark,
+    Found,
+    Place,
+    named_by_split,
+    on_github,
+    one_for_each_split,
+)
 from fsz_plugins.datasets.pickles import load_pickle, reading
 
 _FILES = ("meta", "train", "test")
@@ -21,7 +29,9 @@ class CifarFs(Benchmark):
     origin = "cifar100"
     image_size, images_per_class = 32, 600
     augmentation = fsz.PHOTOS
-    packed_names = (f"{_FOLDER}.tar.gz", *(f"{_FOLDER}/{name}" for name in _FILES))
+    packed_names = (f"{_FOLDER}.tar.gz", *(f"{_FOLDER}/{name}" for name in _FILES), ".pickle")
+    forms = f"{_FOLDER}.tar.gz or its folder; CIFAR_FS_{{train,val,test}}.pickle"
+    split_pickles = "CIFAR_FS_{}.pickle"
     archives = (
         fsz.Remote(
             f"https://www.cs.toronto.edu/~kriz/{_FOLDER}.tar.gz",
@@ -48,6 +58,8 @@ class CifarFs(Benchmark):
             with reading(path), tarfile.open(path) as archive:
                 members = (archive.extractfile(f"{_FOLDER}/{name}") for name in _FILES)
                 return _images(path, *(load_pickle(path, member) for member in members))
+        if paths := one_for_each_split(packed, **named_by_split(self.split_pickles)):
+            return self.from_split_pickles(paths, sorted(self.classes))  # CIFAR's own numbering
         return None
 
 
@@ -62,6 +74,9 @@ def _images(path: Path, meta: Any, train: Any, test: Any) -> Iterator[Found]:
 class Cifar100(CifarFs):
     """Krizhevsky's own split of the images. CIFAR-FS's lists give the hierarchy."""
 
+    forms = f"{_FOLDER}.tar.gz or its folder"
+    split_pickles = ""  # they have lost this split
+
     def split_of(self, found: Found) -> str:
         folders = (name.lower() for name in reversed(found.path))
         if split := next((name for name in folders if name in ("train", "test")), None):
@@ -72,6 +87,8 @@ class Cifar100(CifarFs):
 class Fc100(CifarFs):
     """The split of Oreshkin et al. 2018, by coarse class, as Torchmeta lists it."""
 
+    forms = f"{_FOLDER}.tar.gz or its folder; FC100_{{train,val,test}}.pickle"
+    split_pickles = "FC100_{}.pickle"
     split_files = CifarFs.split_files + on_github(
         "tristandeleu/pytorch-meta/d55d89ebd47f340180267106bde3e4b723f23762/"
         "torchmeta/datasets/assets/cifar100/fc100/{}.json",

@@ -18,6 +18,7 @@ class Cub(Benchmark):
     image_size, images_in_all = 84, 11_788
     augmentation = fsz.PHOTOS
     packed_names = ("CUB_200_2011.tgz",)
+    forms = "CUB_200_2011.tgz"
     archives = (
         fsz.Remote(
             "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",

@@ -34,14 +34,18 @@ class Episodic(fsz.Protocol):
         if self.ways <= found:
             return
         remedies = [f"pass --ways {found}"] if found >= 2 else []
+        if not found and test.name == "test" and len(dataset.split("val").classes) >= 2:
+            ways = min(self.ways, len(dataset.split("val").classes))
+            remedies.append(f"pass --split val --ways {ways}")
         if not dataset.published and test.name != "all" and len(dataset.classes) >= 2:
             ways = min(self.ways, len(dataset.classes))
             remedies.append(
-                f"test on all {len(dataset.classes)} classes with --split all --ways {ways} and a "
-                "pretrained --backbone"
+                "test on new images of all classes with --protocol supervised, and no --ways, "
+                "--queries or --episodes"
             )
             remedies.append(
-                "test on new images of them with --protocol supervised, and no --ways or --episodes"
+                f"draw episodes from all {len(dataset.classes)} classes with --split all --ways "
+                f"{ways} --method protonet --backbone timm/resnet18.a1_in1k, which trains nothing"
             )
         raise fsz.ImpossibleTaskError(
             f"{self.ways} ways need as many classes, and the {test.name} split of {dataset.name} "

@@ -1,0 +1,1 @@
+"""From any image to the square of pixels that a model sees."""
