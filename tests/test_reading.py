@@ -97,6 +97,24 @@ def test_ancestors_are_kept_and_the_reading_is_said_in_a_line():
     assert info["notes"][0].startswith("Read folders as group/coarse/class/image: 8 images of 4")
 
 
+def test_a_class_that_one_split_files_elsewhere_stays_one_class():
+    fill(*(f"{split}/veg/{name}" for split in ("train", "test") for name in ("leek", "beet")))
+    fill("train/veg/morel", "test/veg/fungi/morel")
+    info = read()
+    assert counts(info) == {"beet": 4, "leek": 4, "morel": 4}
+    assert {each["coarse"] for each in info["classes"]} == {"veg"}
+
+
+def test_a_table_of_one_label_is_refused_with_the_option_for_another_column():
+    put(*(f"d/{folder}/{n}.png" for folder in "xy" for n in range(2)))
+    rows = [f"d/{folder}/{n}.png,ok,{folder}" for folder in "xy" for n in range(2)]
+    Path("list.csv").write_text("\n".join(["path,label,kind", *rows]))
+    with pytest.raises(fsz.InputError, match="has the label 'ok'") as refusal:
+        read("list.csv")
+    assert advice(refusal) == ["dataset.columns.label=NAME"]
+    assert counts(read("list.csv", columns={"label": "kind"})) == {"x": 2, "y": 2}
+
+
 def test_content_decides_what_is_an_image():
     put("d/a/1", "d/a/2.jfif", "d/b/1.dat", "d/b/2.jpg")
     Path("d/a/notes").write_text("BM is no bitmap")

@@ -19,7 +19,7 @@ from fsz.data.features import (
 )
 from fsz.data.pixels.preprocessing import Preprocessing
 from fsz.data.reading.arrays import as_labels
-from fsz.data.reading.doubts import no_classes_error
+from fsz.data.reading.doubts import no_classes_error, one_label_error
 from fsz.data.reading.names import split_name
 from fsz.data.reading.options import ReadingOptions
 from fsz.data.reading.own_data import OwnData
@@ -94,7 +94,9 @@ def load_dataset(request: DataRequest, registry: Registry) -> Dataset:
         store.resize(max(_OWN_SIZE_RANGE[0], int(store.sides.max())))
     one_class = len(set(zip(store.index.label, store.index.coarse, strict=True))) == 1
     if own and isinstance(own.given, Path) and one_class and not request.as_support:
-        raise no_classes_error(own.given, store.index.name)
+        if store.reading.layout.startswith("folders"):
+            raise no_classes_error(own.given, store.index.name)
+        raise one_label_error(own.given, store.index.label[0])
     dataset = assemble(name, source, store, store.how, request.classes, request.as_support)
     return replace(dataset, options=options, label_values=own.label_values() if own else {})
 

@@ -7,7 +7,7 @@ pictures from a fixed camera, or drawn from one template, are all alike and yet 
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 from PIL import Image
@@ -118,8 +118,8 @@ class _Judge:
         return float(abs(patches.mean((1, 3))).max())
 
     def _grey(self, row: int, side: int) -> np.ndarray:
-        image = Image.fromarray(self.prints["grey"][row]).convert("F")
-        return np.asarray(image.reduce(FINGERPRINT_SIDE // side))
+        grey = self.prints["grey"][row].astype(np.float32)
+        return grey if side == FINGERPRINT_SIDE else _averaging(side) @ grey @ _averaging(side).T
 
     def _usual_difference(self, row: int, side: int) -> float:
         """The median difference from some of its class. Infinite if the class is too small."""
@@ -130,6 +130,13 @@ class _Judge:
         chosen = members[:: 1 + len(members) // _CLASSMATES]
         others = [self.grey(other, side) for other in chosen if other != row]
         return float(np.median([_rms(ours - _gain(ours, other) * other) for other in others]))
+
+
+@cache
+def _averaging(side: int) -> np.ndarray:
+    """The matrix that averages a fingerprint's rows down to `side`."""
+    group = FINGERPRINT_SIDE // side
+    return np.eye(side, dtype=np.float32).repeat(group, 1) / group
 
 
 def _gain(ours: np.ndarray, theirs: np.ndarray) -> float:

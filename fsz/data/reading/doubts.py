@@ -81,6 +81,13 @@ def no_classes_error(root: Path, image_names: list[str]) -> InputError:
     return InputError(f"{cause}. {' '.join(remedies)}")
 
 
+def one_label_error(table: Path, label: str) -> InputError:
+    return InputError(
+        f"Every image in '{table}' has the label '{label}', which makes one class only. Add rows "
+        f"of other classes, or name the label's column with {setting('columns.label', 'NAME')}."
+    )
+
+
 def _pattern_for_file_names(image_names: list[str]) -> str | None:
     """The option for names such as `cat.12.jpg`, if they would give a few classes."""
     for separator in "._- ":

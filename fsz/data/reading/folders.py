@@ -110,7 +110,7 @@ def _places_of(counts: dict[Folder, int]) -> dict[Folder, Place]:
     for folder, place in inside.items():
         depth = len(classes.get(place.lineage, ()))
         places[folder] = _keeping(place, range(depth))
-    return _without_unlabelled(places)
+    return _with_moved_classes(_without_unlabelled(places))
 
 
 def _without_splits(node: _Node, folder: Folder, place: Place) -> Iterator[tuple[Folder, Place]]:
@@ -233,5 +233,27 @@ def _without_unlabelled(places: dict[Folder, Place]) -> dict[Folder, Place]:
     }
     return {
         folder: _keeping(place, range(0)) if place.split in unlabelled else place
+        for folder, place in places.items()
+    }
+
+
+def _with_moved_classes(places: dict[Folder, Place]) -> dict[Folder, Place]:
+    """Where the splits share their classes, one of them may file a class under another parent."""
+    splits = defaultdict(set)
+    for place in places.values():
+        if place.lineage and place.split and not place.outside:
+            splits[place.lineage].add(place.split)
+    if all(len(found) == 1 for found in splits.values()):
+        return places
+    namesakes = defaultdict(list)
+    for lineage in sorted(splits, key=lambda lineage: ("train" not in splits[lineage], lineage)):
+        namesakes[lineage[-1]].append(lineage)
+    moved = {}
+    for lineages in namesakes.values():
+        in_splits = [split for lineage in lineages for split in splits[lineage]]
+        if len(set(in_splits)) == len(in_splits):  # no split has two of that name
+            moved |= dict.fromkeys(lineages, lineages[0])
+    return {
+        folder: place._replace(lineage=moved.get(place.lineage, place.lineage))
         for folder, place in places.items()
     }
