@@ -61,10 +61,14 @@ from .results.result import Result as Result
 from .results.statistics import difference as difference
 from .results.store import load_result as load_result
 from .runtime.allocator import tune_allocator as tune_allocator
-from .runtime.device import images_per_batch as images_per_batch
-from .runtime.device import working_bytes as working_bytes
+from .runtime.device import upload as upload
 from .runtime.housekeeping import cache_usage as cache_usage
 from .runtime.housekeeping import clear_cache as clear_cache
+from .runtime.memory import Portions as Portions
+from .runtime.memory import how_many_fit as how_many_fit
+from .runtime.memory import images_per_batch as images_per_batch
+from .runtime.memory import working_bytes as working_bytes
+from .runtime.threads import share_cores as share_cores
 from .settings.limits import Count as Count
 from .settings.limits import Repeats as Repeats
 from .settings.limits import Width as Width

@@ -11,11 +11,13 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import fsz
 from conftest import SMALL
 from fsz import testing
+from fsz_plugins import inner_pass
 from fsz_plugins.gradient_steps import GradientSteps
 from fsz_plugins.learners.meta import Maml, Reptile
 
@@ -74,6 +76,7 @@ def test_conv4s_shortcuts_equal_the_general_handling_of_batchnorm(statistics):
         for block in model.backbone.blocks:
             block.norm.weight.data[0] *= -1
     general.backbone.blocks = plain_network(general)[:-2].eval()
+    general.backbone.follows_inner_pass = False
     assert_close(subject.scores(episodes, fast), subject.scores(episodes, general))
 
 
@@ -89,9 +92,7 @@ def test_reptile_steps_towards_weights_trained_by_plain_sgd():
             F.cross_entropy(network(support.flatten(0, 1)), labels).backward()
             optimizer.step()
         moved.append(list(network.parameters())[:-2])
-    Reptile().backward(
-        model, SimpleNamespace(episodes=lambda *_: (episodes, None), device="cpu"), 0
-    )
+    Reptile().backward(model, SimpleNamespace(episodes=lambda *_: (episodes, subject.labels())), 0)
     for weight, first, second in zip(model.parameters(), *moved, strict=True):
         assert_close(weight.grad, weight - (first + second) / 2)
 
@@ -144,9 +145,10 @@ def test_the_coarse_mlp_is_among_the_adapted_weights():
     assert not torch.allclose(adapted[name][0], model.get_parameter(name))
 
 
-@pytest.mark.parametrize("backbone", ["resnet12", "resnet18"])
+@pytest.mark.parametrize("backbone", ["resnet12", "timm/test_resnet"])
 def test_adapting_a_resnet_lowers_its_support_loss(backbone):
     narrow = {"backbone.widths": [4, 4, 8, 8]} if backbone == "resnet12" else {}
+    narrow = narrow or {"backbone.pretrained": False}
 
     def support_loss(steps):
         adapter = {"adapter": {"steps": steps, "lr": 0.01}}
@@ -169,3 +171,34 @@ def test_without_learn2learn_its_backbones_say_how_to_get_it(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "learn2learn.vision", None)
     with pytest.raises(fsz.InputError, match=r"python -m fsz_plugins\.install_learn2learn"):
         run(backbone="l2l/CNN4")
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_efficientnet_gn", "test_nfnet"])
+def test_any_backbones_episodes_adapt_together_as_one_by_one(monkeypatch, name):
+    settings = {"backbone.pretrained": False, "adapter": {"steps": 1, "statistics": "support"}}
+    subject = testing.Subject("maml", backbone=f"timm/{name}", set=settings)
+    data = SimpleNamespace(episodes=lambda *_: (subject.episodes(), subject.labels()))
+    outcomes = []
+    for together in (False, True):
+        monkeypatch.setattr(GradientSteps, "together", lambda *_, answer=together: answer)
+        model = subject.model()
+        outcomes.append([Maml().backward(model, data, 0), *(w.grad for w in model.parameters())])
+    assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("backbone", ["conv4", "resnet12"])
+def test_a_gradient_that_is_differentiated_again_pools_with_indices(backbone):
+    """On MPS, the other form is an operator of its own, whose gradient has no derivative."""
+    plain_calls = []
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ == "max_pool2d":
+                plain_calls.append(inner_pass.current().twice)
+            return func(*args, **(kwargs or {}))
+
+    narrow = {"backbone.widths": [4, 4]} if backbone == "resnet12" else SMALL
+    subject = testing.Subject("maml", backbone=backbone, set=narrow)
+    with Spy():
+        subject.model().loss(subject.episodes()[:1], subject.labels()[:1])
+    assert set(plain_calls) == {False}

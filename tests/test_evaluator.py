@@ -15,7 +15,7 @@ from fsz.evaluate.bank import ImageBank
 from fsz.evaluate.decision import most_probable
 from fsz.evaluate.evaluator import Evaluator
 from fsz.model.stages import stages_of
-from fsz.runtime import device
+from fsz.runtime import memory
 from fsz.train.training import train
 from fsz.train.training_data import TrainingData
 from fsz_plugins.heads.metric import Euclidean
@@ -97,8 +97,8 @@ def test_a_small_dataset_shows_the_wider_interval():
 def test_batches_blocks_and_streaming_change_nothing(photos, monkeypatch):
     plan = plan_of(method="mahinet", dataset=photos, shots=2, set=SMALL)
     usual = evaluated(plan)
-    monkeypatch.setattr(device, "_CPU_WORKING_BYTES", 1)
-    monkeypatch.setattr(device, "_CPU_RESIDENT_BYTES", 1)
+    monkeypatch.setattr(memory, "_CPU_WORKING_BYTES", 1)
+    monkeypatch.setattr(memory, "_CPU_RESIDENT_BYTES", 1)
     monkeypatch.setattr(evaluator, "_INDICES_PER_BLOCK", 300)
     frugal = evaluated(plan)
     assert frugal.episode_scores.tolist() == usual.episode_scores.tolist()

@@ -51,7 +51,10 @@ def test_clustering_agrees_with_scikit_learn_class_by_class(counts, k):
     torch.manual_seed(sum(counts))
     labels = torch.repeat_interleave(torch.tensor(counts))
     points = torch.randn(len(labels), 3).double()
-    centroids, real = k_means(points, labels, len(counts), k)
+    counted = torch.arange(len(labels) + 2) >= 2  # after two points that must play no part
+    members = [torch.tensor([0, *(2 + (labels == c).nonzero()[:, 0])]) for c in range(len(counts))]
+    members = torch.nn.utils.rnn.pad_sequence(members, batch_first=True, padding_value=-1)
+    centroids, real = k_means(torch.cat([torch.ones(2, 3), points]), counted, members, k)
     for label, count in enumerate(counts):
         own = expected = points[labels == label]
         if count > k:
@@ -65,7 +68,7 @@ def test_the_least_used_slots_give_way_to_the_cache():
     before, cache = head.memory.clone(), learner.state["cache"].normal_()
     learner.state["cached"][[0, 1, 2, 4]] = True
     learner.state["utility"][:] = torch.tensor([5.0, 1, 4, 2, 3])
-    learner.replace_slots(head, torch.tensor([0, 0, 0, 1, 1, 2, 2]))
+    learner.replace_slots(head, torch.tensor([[0, 1, 2], [3, 4, -1], [5, 6, -1]]))
     before[0, [1, 3, 4]], before[1, 1] = cache[:3], cache[4]
     assert_close(head.memory, before)
     assert not learner.state["cached"].any()

@@ -215,3 +215,22 @@ def test_only_datasets_that_allow_it_are_flipped():
 
     assert flipped(fsz.CHARACTERS) == 0
     assert 0.3 < flipped(fsz.PHOTOS) < 0.7
+
+
+@pytest.mark.parametrize("method", ["mahinet", "simpleshot"])
+def test_a_compiled_stage_trains_as_a_plain_one(run, monkeypatch, method):
+    graphs, compile = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **_: compile(f, backend=counting, fullgraph=True)
+    )
+    stage = "train" if method == "mahinet" else "pretrain"
+    plain, compiled = (run(method, {f"{stage}.compile": on}, steps=13) for on in (False, True))
+    assert len(graphs) == 2
+    torch.testing.assert_close(weights_of(compiled), weights_of(plain))
+    with pytest.raises(fsz.InputError, match="cannot follow"):
+        run("maml", {"train.compile": True})

@@ -21,7 +21,9 @@ from fsz.plugins.registry import Registry
 from fsz.results.outline import Outline, save_outline
 from fsz.results.result import Result
 from fsz.results.store import RESULT, is_whole, load_result, pack_run, unpack_run
+from fsz.runtime import ranks
 from fsz.runtime.cluster import on_ray
+from fsz.runtime.device import choose_device
 from fsz.settings.grid import expand_grid
 from fsz.settings.options import checked
 from fsz.settings.request import RunOptions
@@ -105,16 +107,20 @@ def compare(
         directory=Path(grid.out or DEFAULT_PARENT / "comparison").expanduser(),
         outline=Outline(title=grid.title, baseline=grid.baseline, order=grid.labels),
     )
+    # Ray's workers may have a device that this machine lacks.
+    ranks.join(choose_device("cpu" if ray else grid.cells[0].device))
+    if ray and ranks.size() > 1:
+        raise InputError("torchrun and --ray both share out the work. Use one of them.")
     runner = Runner(Registry(grid.cells[0].plugins or ()))
     for cell in {cell.label: cell for cell in grid.cells}.values():
         with suppress(BrokenPluginError):  # that fails only its own cells
             ModelLoader.of(cell, runner.registry)  # any other mistake stops all, before training
-    with bars.showing(progress):
+    with bars.showing(progress and not ranks.rank()):
         watch(comparison)
         for job in _on_ray(comparison, ray, gpu_share) if ray else _in_turn(comparison, runner):
             if job.result:
                 comparison.outline.latest.append(job.result.run_key)
-                save_outline(comparison.directory, comparison.outline)
+                _save_outline(comparison)
             watch(comparison)
     causes = {job.impossible or str(job.error) for job in comparison.jobs}
     if not comparison.results and len(causes) == 1:
@@ -122,11 +128,15 @@ def compare(
     return comparison
 
 
+def _save_outline(comparison: Comparison) -> None:
+    ranks.from_first(lambda: save_outline(comparison.directory, comparison.outline))
+
+
 def _in_turn(comparison: Comparison, runner: Runner) -> Iterator[Job]:
     for job in comparison.jobs:
         try:
             plan = runner.plan(job.options)
-            save_outline(comparison.directory, comparison.outline)
+            _save_outline(comparison)
             job.end(runner.carry_out(plan, comparison.directory / directory_name(plan)))
         except Exception as error:  # a plugin may raise anything, and the other cells go on
             traceback.clear_frames(error.__traceback__)  # they hold the failed cell's tensors

@@ -17,6 +17,7 @@ from fsz.runtime import ranks
 from fsz.runtime.device import choose_device
 from fsz.runtime.provenance import code_digest
 from fsz.settings.request import RunOptions
+from fsz.train.rehearsal import require_memory
 from fsz.train.training import train
 
 DEFAULT_PARENT = Path("runs")
@@ -50,6 +51,7 @@ class Runner:
             if stored:
                 bars.say(f"This run is already finished in {directory}.")
                 return stored
+            require_memory(plan)
             checkpoint, evaluator = self._trained(plan)
             result = evaluate(plan, checkpoint, evaluator)
             return ranks.from_first(lambda: save_run(directory, result, checkpoint.to_bytes()))

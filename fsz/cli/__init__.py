@@ -10,6 +10,7 @@ from fsz.cli.options import Command
 from fsz.cli.output import errors
 from fsz.errors import FszError
 from fsz.progress import plain
+from fsz.runtime.threads import share_cores
 
 app = typer.Typer(
     help="Train, evaluate and compare few-shot image classifiers.",
@@ -38,6 +39,7 @@ def _with_ray_address(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    share_cores()
     try:
         app(_with_ray_address(sys.argv[1:]), prog_name="fsz")
     except (FszError, OSError) as error:

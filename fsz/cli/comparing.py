@@ -2,6 +2,7 @@
 
 import shlex
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +15,16 @@ from rich.text import Text
 import fsz
 from fsz import progress
 from fsz.cli.options import Overwrite, for_api, with_run_options
-from fsz.cli.output import AsJson, console, errors, line, print_json, stdout_kept_clean, table
+from fsz.cli.output import (
+    AsJson,
+    console,
+    errors,
+    line,
+    print_json,
+    speaks,
+    stdout_kept_clean,
+    table,
+)
 from fsz.errors import FszError, InputError
 from fsz.progress import plain
 
@@ -67,13 +77,16 @@ def compare(
     live = Live(console=bars.console, transient=True, redirect_stdout=False)
 
     def watch(so_far: "Comparison") -> None:
-        if bars.console.is_terminal:
+        if bars.console.is_terminal and speaks():
             live.update(Group(_so_far(so_far), bars))
 
-    with stdout_kept_clean(), live, progress.reporting_to(bars):
+    reporting = progress.reporting_to(bars) if speaks() else nullcontext()
+    with stdout_kept_clean(), live, reporting:
         comparison = fsz.compare(
             grid or names, watch=watch, ray=ray, gpu_share=gpu_share, **for_api(typed)
         )
+    if not speaks():
+        return
     if as_json:
         print_json([_as_json(job) for job in comparison.jobs])
     else:

@@ -1,6 +1,7 @@
 """Prints to the terminal. Users' text is never read as markup."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, redirect_stdout
@@ -42,3 +43,8 @@ def print_json(value: Any) -> None:
 def stdout_kept_clean() -> AbstractContextManager[Any]:
     """Whatever a plugin prints goes to stderr, so that --json stays JSON."""
     return redirect_stdout(sys.stderr)
+
+
+def speaks() -> bool:
+    """Under torchrun, the first process speaks for all."""
+    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ

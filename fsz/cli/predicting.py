@@ -11,22 +11,12 @@ from fsz.cli.options import Overwrite, for_api, with_run_options
 from fsz.cli.output import AsJson, console, line, print_json, stdout_kept_clean, table
 from fsz.errors import InputError
 from fsz.runtime.outputs import Output
+from fsz.settings.request import MODEL_OPTIONS
 
-_MODEL = (
-    "checkpoint",
-    "method",
-    "backbone",
-    "prototypes",
-    "head",
-    "set",
-    "plugins",
-    "image_size",
-    "classes",
-)
 Support = Annotated[Path, typer.Option(help="Labelled examples: a folder, an archive or a table.")]
 
 
-@with_run_options(*_MODEL, "device")
+@with_run_options(*MODEL_OPTIONS)
 def predict(
     images: Annotated[list[Path], typer.Argument(help="Images, or folders or archives of them.")],
     support: Support,
@@ -38,13 +28,14 @@ def predict(
     **options: Any,
 ) -> None:
     """Classify images, given a few labelled examples of each class."""
+    from fsz.api.predictor import Predictor
     from fsz.data.queries import Paths
 
     if absent := [path for path in images if not path.exists()]:
         raise InputError(f"There is no image or folder '{absent[0]}'.")
     fsz.tune_allocator()
     with stdout_kept_clean(), progress.showing():
-        classifier = fsz.Classifier(**for_api(options), balanced_queries=balanced_queries)
+        classifier = Predictor(**for_api(options), balanced_queries=balanced_queries)
         classifier.fit(support)
         queries = classifier.queries(Paths(images))
         guessed = classifier.top_k(queries, top)
@@ -71,7 +62,7 @@ def predict(
         line("This method is transductive: each prediction depends on the other images.")
 
 
-@with_run_options(*_MODEL)
+@with_run_options(*(name for name in MODEL_OPTIONS if name not in ("device", "precision")))
 def export(
     support: Support,
     output: Annotated[Path, typer.Option(help="The .onnx file to write.")],
@@ -81,6 +72,7 @@ def export(
     """Write a model and its support set as one ONNX file."""
     Output(output, [".onnx"], overwrite)  # refused now, and not after the embedding
     with progress.showing():
-        classifier = fsz.Classifier(**for_api(options), device="cpu").fit(support)
+        classifier = fsz.Classifier(**for_api(options), device="cpu", precision="float32")
+        classifier.fit(support)
         fsz.export(classifier, output, overwrite)
     line(f"Wrote {output}, with {len(classifier.classes_)} classes.")

@@ -1,11 +1,10 @@
 """`fsz run`."""
 
-import os
 from typing import TYPE_CHECKING, Any
 
 import fsz
 from fsz.cli.options import for_api, with_run_options
-from fsz.cli.output import AsJson, line, print_json, stdout_kept_clean
+from fsz.cli.output import AsJson, line, print_json, speaks, stdout_kept_clean
 
 if TYPE_CHECKING:
     from fsz.results.result import Result
@@ -17,8 +16,8 @@ def run(as_json: AsJson = False, **options: Any) -> None:
     fsz.tune_allocator()
     with stdout_kept_clean():
         result = fsz.run(progress=True, **for_api(options))
-    if os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ:
-        return  # under torchrun, the first process speaks for all
+    if not speaks():
+        return
     if as_json:
         print_json(result.model_dump(mode="json"))
     else:

@@ -11,7 +11,7 @@ from PIL import Image
 from fsz.data import tree
 from fsz.data.features import Features, Rescaling, as_vectors
 from fsz.data.pixels.decoding import decode_all, refuse_unreadable
-from fsz.data.pixels.preprocessing import Preprocessing, enlarge
+from fsz.data.pixels.preprocessing import Preprocessing
 from fsz.data.reading.arrays import CHANNELS, as_array, as_picture, form_of
 from fsz.data.reading.contents import contents_of
 from fsz.data.reading.objects import image_of_item, images_in_frame, is_frame
@@ -46,8 +46,8 @@ class Queries:
     def __len__(self) -> int:
         return len(self.items)
 
-    def batches(self, size: int) -> Iterator[np.ndarray]:
-        """Rows like a store's."""
+    def batches(self, size: int) -> Iterator[np.ndarray | list[np.ndarray]]:
+        """Vectors, or images that are not yet enlarged."""
         if isinstance(self.how, Rescaling):
             for start in range(0, len(self), size):
                 yield self.how.apply(self.items[start : start + size])
@@ -57,7 +57,7 @@ class Queries:
         decoded = decode_all(map(self._sample, range(len(self))), self.how, unreadable)
         while batch := list(islice(decoded, size)):
             self.names += [sample.name for sample, _ in batch]
-            yield np.stack([enlarge(image.pixels, self.how.size) for _, image in batch])
+            yield [image.pixels for _, image in batch]
         if not (self.can_skip and self.options.skip_unreadable and self.names):
             refuse_unreadable(unreadable, self.can_skip and bool(self.names))
         self.reading.leave_out(UNREADABLE, sorted(unreadable))

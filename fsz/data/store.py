@@ -41,6 +41,8 @@ class Store:
     index: Index
     reading: Reading
     shape: tuple[int, ...]
+    uniform = True
+    """Whether every row is stored at `shape`."""
     key: str | None = None
     """Identifies the rows' values, where they are worth caching features for."""
 
@@ -55,6 +57,10 @@ class Store:
     def read(self, rows: np.ndarray) -> np.ndarray:
         """uint8 `[N, H, W, C]`, or float32 `[N, D]`."""
         raise NotImplementedError
+
+    def read_unenlarged(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
+        """A list, if images are stored smaller than `shape`."""
+        return self.read(rows)
 
 
 class ImageStore(Store):
@@ -82,6 +88,12 @@ class ImageStore(Store):
         for turn in np.unique(turns[turns > 0]):
             images[turns == turn] = np.rot90(images[turns == turn], turn, (1, 2))
         return images
+
+    def read_unenlarged(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
+        if self.uniform:
+            return self.read(rows)
+        pairs = zip(*np.divmod(rows, len(self)), strict=True)
+        return [np.rot90(self._stored(row), turns) for turns, row in pairs]
 
     def _stored(self, row: int) -> np.ndarray:
         side = self.sides[row]

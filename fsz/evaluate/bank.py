@@ -10,14 +10,20 @@ from torch import Tensor
 from fsz import progress
 from fsz.data.protocol import Draw
 from fsz.data.store import Store
-from fsz.evaluate.feature_file import FeatureFile
+from fsz.evaluate.embedding import Embedder, Rows, as_input, on_device
+from fsz.evaluate.feature_file import FeatureFile, LateWriter
 from fsz.model.identity import parts_digest
 from fsz.model.model import Model
 from fsz.model.parts import Episodes
-from fsz.runtime.device import images_per_batch, inference, resident_bytes, upload
+from fsz.runtime.device import upload
 from fsz.runtime.files import cache_dir, digest
+from fsz.runtime.memory import images_per_batch, resident_bytes
 from fsz.runtime.provenance import code_digest
 from fsz.runtime.tensors import tensor_digest
+from fsz.runtime.threads import ahead, host_threads
+
+_ROWS_PER_READ = 256
+_MOST_READERS = 4
 
 
 class Bank:
@@ -50,30 +56,30 @@ def episodes_of(draw: Draw, support: Bank, query: Bank, coarse: np.ndarray) -> E
     )
 
 
-def as_input(rows: Tensor) -> Tensor:
-    """A store's rows as a backbone takes them. Images come out channels-last at no cost."""
-    return rows.permute(0, 3, 1, 2) / 255 if rows.dtype == torch.uint8 else rows
-
-
-def embed(model: Model, rows: np.ndarray, device: torch.device) -> Tensor:
-    """The features of a store's rows."""
-    with inference(device):
-        return model.embed(as_input(upload(rows, device)))
+def _read(store: Store, rows: np.ndarray, device: torch.device) -> Rows:
+    return store.read(rows) if device.type == "cpu" else store.read_unenlarged(rows)
 
 
 class ImageBank(Bank):
     def __init__(self, store: Store, store_rows: np.ndarray, device: torch.device) -> None:
         super().__init__(None, device, embedded=False)
         self.store, self.store_rows = store, store_rows
-        fits = len(store_rows) * math.prod(store.shape) < resident_bytes(device)
-        if fits and device.type != "cpu":  # on the CPU the memory map is as near as data can be
-            blocks = np.array_split(store_rows, 1 + len(store_rows) // 4096)
-            self.table = torch.cat([upload(store.read(block), device) for block in blocks])
+        # On the CPU the memory map is as near as data can be.
+        on_gpu = device.type in ("cuda", "mps")
+        if on_gpu and len(store_rows) * math.prod(store.shape) < resident_bytes(device):
+            size = images_per_batch(store.input_shape, device)
+            first = self._uploaded(store_rows[:1])
+            self.table = first.new_empty(len(store_rows), *store.shape)
+            for start in range(0, len(store_rows), size):
+                self.table[start : start + size] = self._uploaded(store_rows[start : start + size])
+
+    def _uploaded(self, rows: np.ndarray) -> Tensor:
+        return on_device(_read(self.store, rows, self.device), self.store.input_shape, self.device)
 
     def rows(self, indices: np.ndarray) -> Tensor:
         if self.table is not None:
             return as_input(super().rows(indices))
-        return as_input(upload(self.store.read(self.store_rows[indices]), self.device))
+        return as_input(self._uploaded(self.store_rows[indices]))
 
 
 class FeatureBank(Bank):
@@ -93,7 +99,7 @@ class FeatureBank(Bank):
         shape = (len(store_rows), *model.feature_shape)
         fits = 4 * math.prod(shape) < resident_bytes(device)
         super().__init__(torch.empty(shape, device=device) if fits else None, device, embedded=True)
-        self.model, self.store, self.store_rows = model, store, store_rows
+        self.embedder, self.store, self.store_rows = Embedder(model, device), store, store_rows
         self.missing = np.ones(len(store_rows), bool)
         self.complete = False
         cached = model.frozen if cached is None else cached
@@ -106,26 +112,42 @@ class FeatureBank(Bank):
         wanted = np.zeros_like(self.missing)
         wanted[indices] = True
         wanted = np.flatnonzero(wanted & self.missing)
-        size = images_per_batch(self.store.input_shape, self.device)
-        with progress.track("Embedding", len(wanted)) as advance:
-            for start in range(0, len(wanted), size):
-                batch = wanted[start : start + size]
-                features = self._features(self.store_rows[batch])
-                if self.table is not None:
-                    self.table[upload(batch, self.device)] = features.to(self.device)
-                self.missing[batch] = False
-                advance(len(batch))
+        if self.file:
+            self._load(self.file, wanted)
+        if len(wanted := wanted[self.missing[wanted]]):
+            self._embed(wanted)
         self.complete = not self.missing.any()
 
-    def _features(self, rows: np.ndarray) -> Tensor:
-        if self.file is None:
-            return embed(self.model, self.store.read(rows), self.device)
-        features, intact = self.file.read(rows)
-        if not intact.all():
-            fresh = embed(self.model, self.store.read(rows[~intact]), self.device).cpu().numpy()
-            self.file.write(rows[~intact], fresh)
-            features[~intact] = fresh
-        return torch.from_numpy(features)
+    def _load(self, file: FeatureFile, indices: np.ndarray) -> None:
+        for start in range(0, len(indices), _ROWS_PER_READ):
+            batch = indices[start : start + _ROWS_PER_READ]
+            features, intact = file.read(self.store_rows[batch])
+            if intact.any():
+                self._keep(batch[intact], upload(features[intact], self.device))
+
+    def _embed(self, indices: np.ndarray) -> None:
+        """Threads read the next batches, and write the last ones, while the device computes."""
+        size = self.embedder.batch_size
+        batches = [indices[start : start + size] for start in range(0, len(indices), size)]
+
+        def read(batch: np.ndarray) -> Rows:
+            return _read(self.store, self.store_rows[batch], self.device)
+
+        # A CPU's cores are busy with the network, unless there are small images to enlarge.
+        alone = len(batches) == 1 or (self.device.type == "cpu" and self.store.uniform)
+        readers = min(host_threads(), _MOST_READERS)
+        inputs = map(read, batches) if alone else ahead(read, batches, readers)
+        with progress.track("Embedding", len(indices)) as advance, LateWriter(self.file) as writer:
+            for batch, rows in zip(batches, inputs, strict=True):
+                features = self.embedder(rows)
+                writer.add(self.store_rows[batch], features)
+                self._keep(batch, features)
+                advance(len(batch))
+
+    def _keep(self, indices: np.ndarray, features: Tensor) -> None:
+        if self.table is not None:
+            self.table[upload(indices, self.device)] = features
+        self.missing[indices] = False
 
     def rows(self, indices: np.ndarray) -> Tensor:
         if not self.complete and self.missing[indices].any():
@@ -140,7 +162,8 @@ def _cache_path(model: Model, store: Store, device: torch.device) -> Path | None
     if not (store.key and (backbone := parts_digest([model.settings.backbone]))):
         return None
     weights = tensor_digest(model.backbone.state_dict())
-    key = digest(store.key, backbone, weights, model.needs_maps, device.type, code_digest(__name__))
+    how = model.needs_maps, model.settings.precision, device.type
+    key = digest(store.key, backbone, weights, how, code_digest(__name__))
     return cache_dir("features") / f"{key}.rows"
 
 

@@ -16,7 +16,8 @@ from fsz.evaluate.scores import Scores
 from fsz.model.model import Model
 from fsz.model.parts import Episodes
 from fsz.runtime import ranks
-from fsz.runtime.device import inference, seeded, working_bytes
+from fsz.runtime.device import inference, seeded
+from fsz.runtime.memory import Portions, working_bytes
 
 _INDICES_PER_BLOCK = 1 << 17
 _ADAPTATION_BYTES_PER_PIXEL = 2048
@@ -28,7 +29,10 @@ class Evaluator:
     def __init__(self, model: Model, device: torch.device) -> None:
         self.model, self.device = model.eval(), device
         self.banks: dict[tuple[int, str], Bank] = {}
-        self.batch_limit: int | None = None
+        self.portions = Portions(
+            "One episode does not fit in the device's memory. Lower --ways, --shots, --queries or "
+            "--image-size."
+        )
 
     def bank(self, subset: Subset) -> Bank:
         store = subset.dataset.store
@@ -63,24 +67,14 @@ class Evaluator:
         coarse = tasks.support.coarse_ids(self.model.context.coarse)
         ways = torch.empty(draw.query.shape, dtype=torch.int64, device=self.device)
         confidence = torch.empty(draw.query.shape, device=self.device)
-        done = 0
+
+        def decide(rows: slice) -> tuple[Tensor, Tensor]:
+            return self._decide(episodes_of(draw.take(rows), support, query, coarse))
+
         with inference(self.device), seeded(self.device, "evaluation"):
-            size = self._batch_size(draw)
-            while done < len(ways):
-                rows = slice(done, done + size)
-                try:
-                    batch = episodes_of(draw.take(rows), support, query, coarse)
-                    ways[rows], confidence[rows] = self._decide(batch)
-                except torch.OutOfMemoryError:
-                    if size == 1:
-                        raise FszError(
-                            "One episode does not fit in the device's memory. Lower --ways, "
-                            "--queries or --image-size, or pass --device cpu."
-                        ) from None
-                    self.batch_limit = size = size // 2
-                else:
-                    done += len(batch)
-                    advance(len(batch))
+            for rows, decided in self.portions.of(len(ways), self._batch_size(draw), decide):
+                ways[rows], confidence[rows] = decided
+                advance(rows.stop - rows.start)
         return ways, confidence
 
     def _decide(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
@@ -102,8 +96,7 @@ class Evaluator:
             pixels = math.prod(model.context.image_shape[1:])
             image_bytes, slots = pixels * _ADAPTATION_BYTES_PER_PIXEL, 1
         needed = (ways * shots + queries) * image_bytes + 16 * queries * ways * slots
-        fitting = max(1, working_bytes(self.device) // needed)
-        return min(fitting, self.batch_limit or len(draw.query))
+        return max(1, working_bytes(self.device) // needed)
 
     def _slots(self, shots: int) -> int:
         """How many the prototype builder makes of so many shots."""

@@ -1,13 +1,20 @@
 """Features on disk, by row of an image store."""
 
 import tempfile
+import time
 import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+import torch
 import xxhash
+from torch import Tensor
 
 from fsz.runtime.files import cache_dir, write_error
+
+_MOST_WAITING_BYTES, _MOST_WAITING_SECONDS = 64 << 20, 5
 
 
 class FeatureFile:
@@ -54,6 +61,48 @@ class FeatureFile:
                     record = record[self.file.write(record) :]
         except OSError as error:
             raise write_error(self.path, error) from error
+
+
+class LateWriter:
+    """Fetches features from their device in large blocks, since it must wait for each, and writes
+    them in a thread. At the end of its block all are written, also after an interruption."""
+
+    def __init__(self, file: FeatureFile | None) -> None:
+        self.file, self.thread = file, ThreadPoolExecutor(1)
+        self.rows: list[np.ndarray] = []
+        self.features: list[Tensor] = []
+        self.writing: Future[None] | None = None
+        self.bytes, self.since = 0, time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self.thread:
+            self._send()
+            self._wait()
+
+    def add(self, rows: np.ndarray, features: Tensor) -> None:
+        if self.file is None:
+            return
+        self.rows.append(rows)
+        self.features.append(features)
+        self.bytes += features.nbytes
+        overdue = time.monotonic() > self.since + _MOST_WAITING_SECONDS
+        if overdue or self.bytes > _MOST_WAITING_BYTES:
+            self._send()
+
+    def _send(self) -> None:
+        if not (self.file and self.rows):
+            return
+        block = np.concatenate(self.rows), torch.cat(self.features).cpu().numpy()
+        self.rows, self.features, self.bytes, self.since = [], [], 0, time.monotonic()
+        self._wait()
+        self.writing = self.thread.submit(self.file.write, *block)
+
+    def _wait(self) -> None:
+        if self.writing:
+            self.writing.result()
 
 
 def _bytes_of(records: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from torch import nn
 
 from fsz.errors import InputError
 from fsz.model.parts import Adapter, Backbone, Context, Head, Part, Prototypes, Transform, Wrapper
+from fsz.runtime.memory import is_out_of_memory
 from fsz.settings.options import construct
 from fsz.settings.records import PartSettings
 
@@ -31,8 +32,7 @@ def _constructed(settings: PartSettings, context: Context) -> Any:
     try:
         return construct(settings.target, settings.options, context)
     except (MemoryError, RuntimeError) as error:
-        # torch's allocator has no error type of its own on the CPU.
-        if isinstance(error, RuntimeError) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise InputError(
             f"'{settings.name}' does not fit in memory. Lower its sizes, or --image-size."

@@ -22,4 +22,5 @@ def parts_digest(parts: Iterable[PartSettings]) -> str | None:
 def settings_digest(settings: Settings) -> str | None:
     """Of the model's parts, and of those that train it."""
     stages = [part for stage in settings.stages.values() for part in (stage.learner, stage.head)]
-    return parts_digest([*settings.parts().values(), *filter(None, stages)])
+    parts = parts_digest([*settings.parts().values(), *filter(None, stages)])
+    return parts and digest(parts, settings.precision)

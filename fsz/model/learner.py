@@ -24,6 +24,8 @@ class Learner:
 
     sequential: ClassVar[bool] = False
     """Its batches must come one after another, so processes cannot share them out."""
+    size_options: ClassVar[tuple[str, ...]] = ()
+    """Those of its options that decide how much memory a step takes, for messages."""
 
     steps: Steps = 1000
     optimizer: Literal["muon", "adamw", "adam", "sgd"] = "muon"
@@ -44,6 +46,8 @@ class Learner:
     augment: NonNegativeFloat = 1.0
     """Scales the dataset's augmentation. 0 turns it off."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    compile: bool = False
+    """Run the backbone and the loss through `torch.compile`, as CUDA graphs on a GPU."""
     head: str | None = None
     """Train this head in place of the method's, as a warm start for the backbone and wrappers."""
     validations: Repeats = 4
@@ -59,6 +63,14 @@ class Learner:
     def parameters(self, model: Model) -> Iterable[nn.Parameter]:
         """What this stage trains."""
         return model.parameters()
+
+    def at_its_smallest(self) -> "Learner":
+        """One whose step is the least that this one can divide its own into, to save memory."""
+        return self
+
+    def how_to_need_less(self, stage: str) -> str:
+        options = " or ".join(f"{stage}.{name}" for name in self.size_options)
+        return f"Lower {options} with --set, or --image-size" if options else "Lower --image-size"
 
     def start(self, model: Model, data: "TrainingData") -> None:
         """Runs once, before the first step."""

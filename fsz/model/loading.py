@@ -12,6 +12,7 @@ from fsz.errors import InputError
 from fsz.model.checkpoint import Checkpoint
 from fsz.model.model import Model
 from fsz.model.parts import Context
+from fsz.model.precision import chosen_precision
 from fsz.model.recipe import method_settings
 from fsz.plugins.registry import Registry
 from fsz.runtime.device import choose_device
@@ -60,6 +61,12 @@ class ModelLoader:
 
     def model(self, input_shape: tuple[int, ...], train: Subset | None = None) -> Model:
         """The checkpoint's, or a new one for these inputs and training classes."""
+        model = self._built(input_shape, train).to(self.device)
+        precision = chosen_precision(model, self.options.precision, self.device)
+        model.settings = model.settings.model_copy(update={"precision": precision})
+        return model
+
+    def _built(self, input_shape: tuple[int, ...], train: Subset | None) -> Model:
         if self.checkpoint:
             shape = self.checkpoint.model.context.image_shape
             if shape != input_shape:
@@ -67,8 +74,8 @@ class ModelLoader:
                     f"The checkpoint takes inputs of the shape {list(shape)}, and these have "
                     f"{list(input_shape)}. Give it features like those that it trained on."
                 )
-            return self.checkpoint.model.to(self.device)
+            return self.checkpoint.model
         classes = tuple(info.name for info in train.classes) if train else ()
         context = Context(input_shape, classes, train.coarse_names if train else ())
         method, seed = self.options.method or "", self.options.train_seed
-        return Model(method, self.settings, context, seed).to(self.device)
+        return Model(method, self.settings, context, seed)

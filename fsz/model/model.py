@@ -21,7 +21,8 @@ from fsz.model.parts import (
     Transform,
     Wrapper,
 )
-from fsz.runtime.device import seeded, working_bytes
+from fsz.runtime.device import seeded
+from fsz.runtime.memory import working_bytes
 from fsz.settings.records import Settings
 
 P = TypeVar("P", bound=Part)
@@ -34,23 +35,16 @@ class Model(nn.Module):
         self.method, self.settings, self.context = method, settings, context
         self.mixed_precision = False
 
-        def build(key: str, kind: type[P]) -> P:
-            # A seed for each part, so that methods with the same backbone start alike.
-            with seeded(_CPU, seed, key):
-                return build_part(settings.parts()[key], kind, self.context)
-
-        self.backbone = build("backbone", Backbone)
+        self.backbone = self._part("backbone", Backbone, seed)
         with seeded(_CPU, seed):  # a lazy layer draws its weights at its first input
             self.context = _measured(context, self.backbone, settings.backbone.name)
-        self.transforms = nn.ModuleDict(
-            {t.name: build(t.name, Transform) for t in settings.transforms}
-        )
-        self.prototypes = build("prototypes", Prototypes) if settings.prototypes else None
-        self.head = build("head", Head)
-        self.wrappers = nn.ModuleDict({w.name: build(w.name, Wrapper) for w in settings.wrappers})
-        self.adapter = build("adapter", Adapter) if settings.adapter else None
-
-        self.needs_maps = bool(self.declaring("needs_maps"))
+        self._build_the_rest(seed)
+        if self.needs_maps and self.context.map_shape:
+            # Other parts then get pooled maps, which need not be as long as the vectors.
+            dim = _pooled_length(self.backbone, self.context.map_shape)
+            if dim != self.context.dim:
+                self.context = replace(self.context, dim=dim)
+                self._build_the_rest(seed)
         self.transductive = bool(self.declaring("transductive"))
         self._refuse_misfits()
         self.backbone.to(memory_format=torch.channels_last)
@@ -58,6 +52,26 @@ class Model(nn.Module):
             with seeded(_CPU, seed, "attach"):
                 self.adapter.attach(self)
         self.eval()
+
+    def _part(self, key: str, kind: type[P], seed: int) -> P:
+        # A seed for each part, so that methods with the same backbone start alike.
+        with seeded(_CPU, seed, key):
+            return build_part(self.settings.parts()[key], kind, self.context)
+
+    def _build_the_rest(self, seed: int) -> None:
+        settings = self.settings
+        self.transforms = nn.ModuleDict(
+            {t.name: self._part(t.name, Transform, seed) for t in settings.transforms}
+        )
+        self.prototypes = (
+            self._part("prototypes", Prototypes, seed) if settings.prototypes else None
+        )
+        self.head = self._part("head", Head, seed)
+        self.wrappers = nn.ModuleDict(
+            {w.name: self._part(w.name, Wrapper, seed) for w in settings.wrappers}
+        )
+        self.adapter = self._part("adapter", Adapter, seed) if settings.adapter else None
+        self.needs_maps = bool(self.declaring("needs_maps"))
 
     def parts(self) -> dict[str, Any]:
         """Every part, by the prefix of its weights' names."""
@@ -217,13 +231,22 @@ class Model(nn.Module):
         return [note for wrapper in wrappers if (note := wrapper.note(new_names))]
 
 
-def _measured(context: Context, backbone: Backbone, name: str) -> Context:
+def _blank(backbone: Backbone, shape: tuple[int, ...]) -> Tensor:
     weight = next(backbone.parameters(), torch.zeros(()))
-    image = torch.zeros(1, *context.image_shape, device=weight.device)
+    return torch.zeros(1, *shape, device=weight.device)
+
+
+@torch.no_grad()
+def _pooled_length(backbone: Backbone, map_shape: tuple[int, ...]) -> int:
+    return backbone.pool(_blank(backbone, map_shape)).shape[1]
+
+
+def _measured(context: Context, backbone: Backbone, name: str) -> Context:
+    image = _blank(backbone, context.image_shape)
     try:
         with torch.no_grad():
             maps, vectors = backbone.eval()(image), backbone.vectors(image)
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError, ValueError) as error:  # as networks refuse a size
         raise InputError(
             f"The backbone '{name}' cannot take inputs of the shape {list(context.image_shape)}. "
             f"Try another --image-size. It said: {error}"

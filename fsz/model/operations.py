@@ -64,8 +64,9 @@ def root(squared: Tensor) -> Tensor:
 
 def _known_to_lie_near_zero(points: Tensor) -> bool:
     """Moving the origin costs a pass over the queries. It is spared where looking costs nothing."""
-    plain = type(points) is Tensor and torch.func.debug_unwrap(points) is points
-    if not (plain and points.is_cpu) or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or type(points) is not Tensor or not points.is_cpu:
+        return False
+    if torch.func.debug_unwrap(points) is not points:
         return False
     first, last = points.detach()[:, 0], points.detach()[:, -1]
     return bool((first.norm(dim=1) < _NEAR * (first - last).norm(dim=1)).all())

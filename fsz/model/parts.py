@@ -93,6 +93,11 @@ class Part(nn.Module):
     former_defaults: Mapping[str, Any] = MappingProxyType({})
     """Values for options that a checkpoint lacks, since they were added after it was stored."""
 
+    @classmethod
+    def pinned_options(cls, **options: Any) -> dict[str, Any]:
+        """Options to fill in from outside, such as from a file, so that a checkpoint has them."""
+        return {}
+
     def exhibit(self, task: Task) -> dict[str, Tensor]:
         """Arrays that a run stores for an `fsz.Figure`, given a task of its first classes."""
         return {}
@@ -116,6 +121,10 @@ class Backbone(Part):
         """Override this if vectors are not pooled maps, as with a class token."""
         features = self(images)
         return self.pool(features) if features.ndim == 4 else features
+
+    def for_inference(self, maps: bool) -> "Backbone":
+        """If frozen: a faster stand-in, for `forward` if `maps` and for `vectors` otherwise."""
+        return self
 
     @classmethod
     def image_size(cls, **options: Any) -> int | None:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from fsz.errors import InputError, unknown
+from fsz.model.parts import Part
 from fsz.plugins.registry import Registry
 from fsz.settings.options import checked, refuse_lost_object, resolve_options
 from fsz.settings.records import PartSettings, Settings, StageSettings
@@ -50,7 +51,8 @@ def method_settings(registry: Registry, options: RunOptions) -> Settings:
 def restored_settings(registry: Registry, stored: Settings, overrides: Table) -> Settings:
     """A checkpoint's parts, without the stages: their learners need not be installed."""
     table = _laid_over(stored.model_copy(update={"stages": {}}).table(), overrides)
-    return _Resolver(registry, table, overrides, stored).settings()
+    settings = _Resolver(registry, table, overrides, stored).settings()
+    return settings.model_copy(update={"precision": stored.precision})
 
 
 def _split_name(registry: Registry, method: str) -> list[str]:
@@ -206,4 +208,7 @@ class _Resolver:
         earlier = self.stored and self.stored.parts().get(key)
         if earlier and earlier.name == name:
             given = {**getattr(target, "former_defaults", {}), **given}
-        return PartSettings(name=name, options=resolve_options(target, given, key), target=target)
+        options = resolve_options(target, given, key)
+        if isinstance(target, type) and issubclass(target, Part):
+            options |= target.pinned_options(**options)
+        return PartSettings(name=name, options=options, target=target)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fsz.errors import InputError
 from fsz.model.learner import Learner
 from fsz.model.model import Model
 
@@ -27,6 +28,10 @@ def stages_of(model: Model, seed: int) -> list[Stage]:
         if settings.head:
             trained = Model(model.method, model.settings.of_stage(name), model.context, seed)
         learner.check(trained)
+        if learner.compile and not trained.embeds_once:
+            raise InputError(
+                f"{name}.compile cannot follow a backbone that adapts to episodes. Leave it out."
+            )
         chosen = {weight for weight in learner.parameters(trained) if weight.requires_grad}
         names = {key for key, weight in trained.named_parameters() if weight in chosen}
         if reached := names & kept.keys():

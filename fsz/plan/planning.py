@@ -4,6 +4,7 @@ import os
 import platform
 import time
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from fsz.data.dataset import Dataset
 from fsz.data.loading import DataRequest, load_dataset
 from fsz.data.protocol import Division, Protocol, Tasks
 from fsz.errors import InputError
+from fsz.model.checkpoint import Checkpoint
 from fsz.model.identity import parts_digest, settings_digest
 from fsz.model.loading import ModelLoader
 from fsz.model.stages import stages_of
@@ -19,6 +21,7 @@ from fsz.plan.plan import Plan
 from fsz.plan.refusals import refuse_misfits, refuse_seen
 from fsz.plugins.registry import Registry
 from fsz.results.result import Published
+from fsz.results.store import MODEL, RESULT
 from fsz.runtime import ranks
 from fsz.runtime.files import digest
 from fsz.runtime.tensors import tensor_digest
@@ -82,7 +85,18 @@ def make_plan(
     refuse_misfits(plan, registry)
     if checkpoint:
         refuse_seen(checkpoint, division.test, protocol)
+    if lender := _run_that_lent_weights(model.settings, registry):
+        refuse_seen(lender, division.test, protocol)
     return plan
+
+
+def _run_that_lent_weights(settings: Settings, registry: Registry) -> Checkpoint | None:
+    """If an option of the backbone names the weights of a finished run."""
+    for value in settings.backbone.options.values():
+        is_model = isinstance(value, Path) and value.name == MODEL
+        if is_model and (value.expanduser().parent / RESULT).is_file():
+            return Checkpoint.open(value.parent, registry, RunOptions())
+    return None
 
 
 def _protocol_settings(options: RunOptions, settings: Settings, registry: Registry) -> PartSettings:

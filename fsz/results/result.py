@@ -120,6 +120,12 @@ class Result(_Record):
         """`settings`, by the keys that `--set` takes."""
         return self.settings.config()
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def precision(self) -> str:
+        """What the backbone embedded in."""
+        return self.settings.precision
+
     def metric(self, name: str) -> float | None:
         """None where it does not apply, or was not yet measured when the run was stored."""
         return getattr(self, name, None)

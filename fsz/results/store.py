@@ -45,7 +45,8 @@ def load_result(directory: str | Path) -> Result:
     require_known_format((isinstance(stored, dict) and stored.get("format_version")) or None, path)
     try:
         stored = migrated_result(stored, path.stat().st_mtime)
-        stored.pop("config", None)  # it is a view of the settings
+        for view_of_the_settings in Result.model_computed_fields:
+            stored.pop(view_of_the_settings, None)
         return Result.model_validate(stored | {"directory": path.parent})
     except (KeyError, AttributeError) as error:
         raise InputError(f"'{path}' is damaged: check {error}.") from None

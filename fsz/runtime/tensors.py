@@ -52,7 +52,8 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     try:
         with safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
-            tensors = {name: file.get_tensor(name) for name in names}
+            # Copies, since Windows cannot replace or remove a file that a tensor still maps.
+            tensors = {name: file.get_tensor(name).clone() for name in names}
     except (OSError, SafetensorError) as error:
         raise DamagedFileError(f"Cannot read '{path}': {error}.") from None
     if "fsz" not in metadata or metadata.get("checksum") != tensor_digest(tensors, metadata["fsz"]):

@@ -46,6 +46,8 @@ class Settings(_Record):
     dataset: Options = {}
     protocol: Options = {}
     """Those of its options that are not a run's own."""
+    precision: str = "float32"
+    """What the backbone embeds in, outside training."""
 
     def single_parts(self) -> dict[str, PartSettings]:
         parts = {key: getattr(self, key) for key in ("backbone", "prototypes", "head", "adapter")}
@@ -62,7 +64,11 @@ class Settings(_Record):
         if stage.head is None:
             return self.model_copy(update={"stages": {name: stage}})
         return Settings(
-            backbone=self.backbone, head=stage.head, wrappers=self.wrappers, stages={name: stage}
+            backbone=self.backbone,
+            head=stage.head,
+            wrappers=self.wrappers,
+            stages={name: stage},
+            precision=self.precision,
         )
 
     def stored(self) -> Self:

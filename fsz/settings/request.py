@@ -19,6 +19,20 @@ TASK_OPTIONS = (
     "drop_small_classes",
 )
 """Those that go to the protocol."""
+MODEL_OPTIONS = (
+    "checkpoint",
+    "method",
+    "backbone",
+    "prototypes",
+    "head",
+    "set",
+    "plugins",
+    "image_size",
+    "classes",
+    "device",
+    "precision",
+)
+"""Those that a prediction takes."""
 _PARTS = ("backbone", "prototypes", "head")
 _RANGES = {
     "ways": (2, 1_000_000),
@@ -87,6 +101,9 @@ class RunOptions:
     steps: int | None = _option(None, "Training", "Steps of each stage. 0 skips training.")
     train_seed: int = _option(0, "Training", "Fixes the training.")
     device: Literal["auto", "cpu", "cuda", "mps"] = _option("auto", "Training", "Where to run.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] | None = _option(
+        None, "Training", "What the backbone embeds in. Default: auto, or the checkpoint's."
+    )
 
     label: str | None = _option(None, "Output", "The run's name in tables and reports.")
     out: Path | None = _option(None, "Output", "The directory to save in. Default: below ./runs.")

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,22 +25,33 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for kernel in (kernel for kernel in group["params"] if kernel.grad is not None):
-                by_shape[kernel.shape].append(kernel)
-            for kernels in by_shape.values():
-                updates = torch.stack([self._ahead(k, group["momentum"]) for k in kernels])
-                for kernel, update in zip(kernels, _orthogonalised(updates), strict=True):
-                    kernel.mul_(1 - group["lr"] * group["weight_decay"])
-                    kernel.sub_(update.view(kernel.shape), alpha=group["lr"])
+            if kernels := [kernel for kernel in group["params"] if kernel.grad is not None]:
+                updates = _each_orthogonalised(self._ahead(kernels, group["momentum"]))
+                torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_sub_(kernels, updates, alpha=group["lr"])
 
-    def _ahead(self, kernel: Any, momentum: float) -> Tensor:
-        state = self.state[kernel]
-        if not state:
-            state["average"] = torch.zeros_like(kernel)
-        return kernel.grad.lerp(
-            state["average"].lerp_(kernel.grad, 1 - momentum), momentum
-        ).flatten(1)
+    def _ahead(self, kernels: list[Any], momentum: float) -> Sequence[Tensor]:
+        for kernel in kernels:
+            if not self.state[kernel]:
+                self.state[kernel]["average"] = torch.zeros_like(kernel)
+        averages = [self.state[kernel]["average"] for kernel in kernels]
+        gradients = [kernel.grad for kernel in kernels]
+        torch._foreach_lerp_(averages, gradients, 1 - momentum)
+        return torch._foreach_lerp(gradients, averages, momentum)
+
+
+def _each_orthogonalised(kernels: Sequence[Tensor]) -> list[Tensor]:
+    """Those of one shape together. Their columns stay channels-last, so nothing is reordered."""
+    by_shape = defaultdict(list)
+    for place, kernel in enumerate(kernels):
+        by_shape[kernel.shape].append(place)
+    results = list(kernels)
+    for places in by_shape.values():
+        stacked = torch.stack([kernels[place].permute(0, 2, 3, 1) for place in places])
+        done = _orthogonalised(stacked.flatten(2)).view(stacked.shape).permute(0, 1, 4, 2, 3)
+        for place, result in zip(places, done, strict=True):
+            results[place] = result
+    return results
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -17,8 +18,10 @@ from fsz.model.stages import Stage
 from fsz.results.result import StageRecord
 from fsz.runtime import ranks
 from fsz.runtime.device import has_fast_bfloat16, seed_of, seeded
+from fsz.runtime.memory import is_out_of_memory
 from fsz.runtime.signals import deferred_signals
 from fsz.runtime.tensors import below, copied, load_cached, prefixed, save_tensors
+from fsz.train.compiling import Compiled
 from fsz.train.optimizers import Optimizers
 from fsz.train.training_data import TrainingData
 
@@ -63,6 +66,11 @@ class Trainer:
         if not self.model.backbone.pretraining:
             norms = (m for m in self.model.modules() if isinstance(m, torch.nn.BatchNorm2d))
             self.fresh_norms = {norm: norm.momentum or 0 for norm in norms}
+        self.compiled: Compiled | None = None
+        if self.learner.compile:
+            # A graph's next replay would overwrite gradients that are still being summed.
+            as_graphs = data.device.type == "cuda" and self.learner.accumulate == 1
+            self.compiled = Compiled(self.model, as_graphs)
 
     def run(self) -> StageRecord:
         """Train, and leave the selected weights in the model."""
@@ -101,18 +109,16 @@ class Trainer:
                     snapshot_due = now + max(pause, _LEAST_SECONDS_BETWEEN_SNAPSHOTS)
 
     def step(self) -> None:
-        self.model.zero_grad()
         for norm, momentum in self.fresh_norms.items():
             # Average the first batches, so that a short run's statistics are not the initial ones.
             norm.momentum = max(momentum, 1 / (self.done + 1))
         place, processes = (0, 1) if self.learner.sequential else (ranks.rank(), ranks.size())
         count = self.learner.accumulate
         first = (self.done * processes + place) * count
-        loss = torch.stack([self._backward(batch) for batch in range(first, first + count)]).mean()
+        loss = self._summed_gradients(range(first, first + count))
         gradients = [weight.grad for weight in self.optimizers.weights if weight.grad is not None]
-        if count > 1:
-            for gradient in gradients:
-                gradient /= count
+        if count > 1 and gradients:
+            torch._foreach_div_(gradients, count)
         if ranks.size() > 1:
             norms = (m for m in self.model.modules() if m.training and hasattr(m, "running_mean"))
             running = [b for norm in norms for b in norm.buffers() if b.is_floating_point()]
@@ -124,11 +130,30 @@ class Trainer:
     def validate(self, tasks: Tasks) -> float:
         return Evaluator(self.model, self.data.device).score(tasks).accuracy
 
+    def _summed_gradients(self, batches: range) -> Tensor:
+        """Returns the mean loss. If memory runs out, the images first give up their room."""
+        while True:
+            self.model.zero_grad()
+            try:
+                return torch.stack([self._backward(batch) for batch in batches]).mean()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if not self.data.leave_the_device():
+                name = self.record.name
+                raise FszError(
+                    f"One step of the stage '{name}' does not fit in the device's memory. "
+                    f"{self.learner.how_to_need_less(name)}."
+                )
+
     def _backward(self, batch: int) -> Tensor:
         self.data.generator.manual_seed(seed_of(self.data.seed, "augment", batch))
         self.model.train().mixed_precision = self.bfloat16
+        # Each new momentum would be compiled anew.
+        settled = all(norm.momentum == momentum for norm, momentum in self.fresh_norms.items())
+        compiled = self.compiled.in_use() if self.compiled and settled else nullcontext()
         try:
-            with torch.enable_grad(), seeded(self.data.device, self.data.seed, batch):
+            with torch.enable_grad(), seeded(self.data.device, self.data.seed, batch), compiled:
                 return self.learner.backward(self.model, self.data, batch).detach()
         finally:
             self.model.mixed_precision = False

@@ -40,6 +40,13 @@ class TrainingData:
     def __len__(self) -> int:
         return len(self.subset)
 
+    def leave_the_device(self) -> bool:
+        """Stream the images from now on. False if that frees nothing."""
+        if not isinstance(self.bank, ImageBank) or self.bank.table is None:
+            return False
+        self.bank.table = None
+        return True
+
     def inputs(self, indices: np.ndarray, augmented: bool = True) -> Tensor:
         """Images `[N, C, H, W]`, or features if the backbone is frozen."""
         inputs = self.bank.gather(indices)

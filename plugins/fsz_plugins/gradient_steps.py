@@ -1,7 +1,7 @@
 """The one inner loop of MAML, first-order MAML, Reptile and fine-tuning."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -9,30 +9,15 @@ from typing import Any, Literal
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vjp, vmap
+from torch.func import vmap
 
 import fsz
-from fsz_plugins.batch_statistics import Moments, using
+from fsz_plugins.derivatives import Weights, is_batched, under_weights, with_pull_back
+from fsz_plugins.inner_pass import InnerPass, Moments
 
-Weights = dict[str, Tensor]
 _OF_TASK = "task:"
 """Marks those of θ that the head made for this episode."""
-
-
-class _Bound(nn.Module):
-    """Lets `functional_call` run any function of the model with other weights."""
-
-    def __init__(self, model: fsz.Model) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[[], Any]) -> Any:
-        return function()
-
-
-def _with(model: fsz.Model, weights: Weights, function: Callable[[], Any]) -> Any:
-    named = {f"model.{name}": weight for name, weight in weights.items()}
-    return functional_call(_Bound(model), named, (function,))
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
 
 
 class GradientSteps(fsz.Adapter):
@@ -94,13 +79,14 @@ class GradientSteps(fsz.Adapter):
         """The model's weights after adapting to each episode, `[E, ...]`."""
 
         def weights(episode: fsz.Episodes, _: Tensor) -> Weights:
-            return self._adapt(model, episode, self.steps)[0]
+            return self._adapt(model, episode, self.steps, {})[0]
 
         return self.each(model, episodes, episodes.coarse, weights)
 
     def together(self, episodes: fsz.Episodes) -> bool:
         """Whether to adapt all episodes at once. Batched convolutions are slow on a CPU."""
-        return len(episodes) > 1 and (episodes.embedded or not episodes.support.is_cpu)
+        on_gpu = episodes.support.device.type in ("cuda", "mps")
+        return len(episodes) > 1 and (episodes.embedded or on_gpu)
 
     def each(
         self,
@@ -124,7 +110,8 @@ class GradientSteps(fsz.Adapter):
         model.eval()  # no layer may write to its running statistics
         try:
             if self.together(episodes):
-                return vmap(single)(*tensors)
+                with _ready_for_vmap(model.head):
+                    return vmap(single)(*tensors)
             results = [single(*row) for row in zip(*tensors, strict=True)]
         finally:
             model.train(training)
@@ -133,12 +120,12 @@ class GradientSteps(fsz.Adapter):
         return torch.stack(results)
 
     def _adapt(
-        self, model: fsz.Model, episode: fsz.Episodes, steps: int
+        self, model: fsz.Model, episode: fsz.Episodes, steps: int, memo: dict[Any, Any]
     ) -> tuple[Weights, fsz.Task | None]:
         """The model's adapted weights, and the task if the head keeps weights of its own in it."""
         theta, task = self._adaptable(model), None
         for step in range(steps):
-            features, to_backbone = self._features(model, episode, theta)
+            features, to_backbone = self._features(model, episode, theta, memo)
             if step == 0 and (first := _prepared(model, episode, features["support"])).weights:
                 task = first
                 theta |= {_OF_TASK + name: weight for name, weight in task.weights.items()}
@@ -147,28 +134,30 @@ class GradientSteps(fsz.Adapter):
                 gradient = self._gradient(model, episode, task, theta, features, to_backbone)
                 rate = self._clipped_rate(gradient)
             alpha = {name: self._learned(name, rate) for name in theta}
-            theta = {name: theta[name] - alpha[name] * gradient[name] for name in theta}  # Eq. 1
+            theta = {name: _stepped(theta[name], alpha[name], gradient[name]) for name in theta}
         return _separated(theta, task)
 
     def _features(
-        self, model: fsz.Model, episode: fsz.Episodes, theta: Weights
+        self, model: fsz.Model, episode: fsz.Episodes, theta: Weights, memo: dict[Any, Any]
     ) -> tuple[Weights, Callable[[Weights], Weights]]:
         """What the loss looks at, and a function from its gradient there to the backbone's.
 
         Taking the gradient in these two halves lets one pass both start the head and train it.
         """
+        twice = self.order == 2 and torch.is_grad_enabled()
 
         def embed() -> Weights:
-            embedded, statistics = self._support(model, episode)
-            if not self.entropy:
-                return {"support": embedded.support}
-            return {"support": embedded.support, "query": self._queries(model, episode, statistics)}
+            recorded: list[Moments] | None = [] if self.entropy else None
+            features = {"support": self._support(model, episode, recorded, memo, twice)}
+            if self.entropy:
+                features["query"] = self._queries(model, episode, recorded, twice)
+            return features
 
         backbone = {name: w for name, w in theta.items() if name.startswith("backbone.")}
         if not backbone:
             return embed(), lambda at_features: {}
-        features, pull_back = vjp(partial(_with, model, function=embed), backbone)[:2]
-        return features, lambda at_features: pull_back(at_features)[0]
+        embed_with = partial(under_weights, model, function=embed)
+        return with_pull_back(embed_with, backbone, is_batched(episode.mask))
 
     def _gradient(
         self,
@@ -181,13 +170,25 @@ class GradientSteps(fsz.Adapter):
     ) -> Weights:
         """∇ loss(support), for each of θ."""
 
-        def loss(features: Weights, above_backbone: Weights) -> Tensor:
-            weights, own_task = _separated(above_backbone, task)
-            return _with(model, weights, partial(self._loss, model, episode, own_task, features))
-
         above_backbone = {name: w for name, w in theta.items() if not name.startswith("backbone.")}
-        at_features, at_weights = grad(loss, (0, 1))(features, above_backbone)
-        return to_backbone(at_features) | at_weights
+
+        def loss(inputs: Weights) -> Weights:
+            weights, own_task = _separated({name: inputs[name] for name in above_backbone}, task)
+            of_inputs = partial(self._loss, model, episode, own_task, inputs)
+            return {"loss": under_weights(model, weights, of_inputs)}
+
+        # Features that no weight of θ shaped need no gradient.
+        varying = features if len(above_backbone) < len(theta) else {}
+        if not (varying or above_backbone):
+            return {}
+        value, to_inputs = with_pull_back(
+            lambda inputs: loss(features | inputs),
+            varying | above_backbone,
+            is_batched(episode.mask),
+        )
+        at_inputs = to_inputs({"loss": torch.ones_like(value["loss"])})
+        at_features = {name: at_inputs.pop(name) for name in varying}
+        return to_backbone(at_features) | at_inputs
 
     def _loss(
         self, model: fsz.Model, episode: fsz.Episodes, task: fsz.Task | None, features: Weights
@@ -221,42 +222,71 @@ class GradientSteps(fsz.Adapter):
         then: Callable[[Tensor, fsz.Task], Tensor],
     ) -> Tensor:
         """`then(query features, task)` under the adapted weights."""
-        weights, task = self._adapt(model, episode, steps)
+        memo: dict[Any, Any] = {}
+        weights, task = self._adapt(model, episode, steps, memo)
 
         def finish() -> Tensor:
             if task and self.statistics != "support":
-                return then(self._queries(model, episode, []), task)
-            embedded, statistics = self._support(model, episode)
-            query = self._queries(model, episode, statistics)
-            return then(query, task or model.prepare(embedded))
+                return then(self._queries(model, episode, None), task)
+            recorded: list[Moments] = []
+            support = self._support(model, episode, recorded, memo)
+            query = self._queries(model, episode, recorded)
+            return then(query, task or _prepared(model, episode, support))
 
-        return _with(model, weights, finish)
+        return under_weights(model, weights, finish)
 
     def _support(
-        self, model: fsz.Model, episode: fsz.Episodes
-    ) -> tuple[fsz.Episodes, list[Moments]]:
+        self,
+        model: fsz.Model,
+        episode: fsz.Episodes,
+        recorded: list[Moments] | None,
+        memo: dict[Any, Any],
+        twice: bool = False,
+    ) -> Tensor:
+        """The support set's features. The moments that BatchNorm measures go to `recorded`."""
         if episode.embedded:
-            return episode, []
-        recorded: list[Moments] = []
-        running = self.statistics == "running"
-        with nullcontext() if running else using(episode.mask.flatten(), recorded):
-            features = model.embed(episode.support.flatten(0, 2))
-        return replace(episode, support=features.unflatten(0, episode.mask.shape)), recorded
+            return episode.support
+        mask, batched = episode.mask, is_batched(episode.mask)
+        unpadded = mask.is_cpu and not batched and bool(mask.all())  # a GPU would have to wait
+        source: Any = "running" if self.statistics == "running" else "measured"
+        inner = InnerPass(
+            source, None if unpadded else mask.flatten(), recorded, twice, batched, memo
+        )
+        with inner.through(model.backbone):
+            return model.embed(episode.support.flatten(0, 2)).unflatten(0, mask.shape)
 
     def _queries(
-        self, model: fsz.Model, episode: fsz.Episodes, statistics: list[Moments]
+        self,
+        model: fsz.Model,
+        episode: fsz.Episodes,
+        recorded: list[Moments] | None,
+        twice: bool = False,
     ) -> Tensor:
         if episode.embedded:
             return episode.query
-        images = episode.query[0]
+        images, batched = episode.query[0], is_batched(episode.mask)
+        size = fsz.images_per_batch(images.shape[1:], images.device)
+        source: Any = "running" if self.statistics == "running" else "replayed"
         if self.statistics == "batch":
-            with using(images.new_ones(len(images)), []):
-                return model.embed(images)[None]
+            source, recorded, size = "measured", None, len(images)
         features = []
-        for chunk in images.split(fsz.images_per_batch(images.shape[1:], images.device)):
-            with nullcontext() if self.statistics == "running" else using(None, statistics):
+        for chunk in images.split(size):
+            with InnerPass(source, None, recorded, twice, batched).through(model.backbone):
                 features.append(model.embed(chunk))
         return torch.cat(features)[None]
+
+
+def _stepped(theta: Tensor, alpha: Tensor | float, gradient: Tensor) -> Tensor:
+    """θ - α ∇ loss, which is Eq. 1, in one operator."""
+    if isinstance(alpha, Tensor):
+        return torch.addcmul(theta, alpha, gradient, value=-1)
+    return torch.sub(theta, gradient, alpha=alpha)
+
+
+def _ready_for_vmap(head: nn.Module) -> AbstractContextManager[None]:
+    if any(isinstance(layer, _NORMS) for layer in head.modules()):
+        return InnerPass("running", batched=True).through(head)
+    return nullcontext()
 
 
 def _prepared(model: fsz.Model, episode: fsz.Episodes, support: Tensor) -> fsz.Task:

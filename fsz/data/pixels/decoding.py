@@ -1,13 +1,10 @@
 """Decodes images, in parallel."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import xxhash
 from PIL import Image
 
@@ -17,6 +14,7 @@ from fsz.data.pixels.preprocessing import Preprocessing, opaque, square
 from fsz.data.pixels.versions import FINGERPRINT_SIDE, fingerprint_of
 from fsz.data.source import Picture, Sample
 from fsz.errors import InputError, listed
+from fsz.runtime.threads import ahead, host_threads
 
 _SAMPLES_PER_JOB = 32
 _DRAFT_MARGIN = 2
@@ -113,20 +111,9 @@ def decode_all(
                     unreadable.append(f"{sample.name} ({cause})")
         return done
 
-    return _in_threads(work, iter(samples))
-
-
-def _in_threads(
-    work: Callable[[list[Sample]], list[tuple[Sample, Decoded]]], remaining: Iterator[Sample]
-) -> Iterator[tuple[Sample, Decoded]]:
-    workers = torch.get_num_threads()
-    jobs: deque[Future[list[tuple[Sample, Decoded]]]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        while (batch := list(islice(remaining, _SAMPLES_PER_JOB))) or jobs:
-            if batch:
-                jobs.append(pool.submit(work, batch))
-            if not batch or len(jobs) > 2 * workers:
-                yield from jobs.popleft().result()
+    remaining = iter(samples)
+    batches = iter(lambda: list(islice(remaining, _SAMPLES_PER_JOB)), [])
+    return chain.from_iterable(ahead(work, batches, host_threads()))
 
 
 def refuse_unreadable(unreadable: list[str], can_skip: bool) -> None:

@@ -248,7 +248,7 @@ def _with_moved_classes(places: dict[Folder, Place]) -> dict[Folder, Place]:
     namesakes = defaultdict(list)
     for lineage in sorted(splits, key=lambda lineage: ("train" not in splits[lineage], lineage)):
         namesakes[lineage[-1]].append(lineage)
-    moved = {}
+    moved: dict[Folder, Folder] = {}
     for lineages in namesakes.values():
         in_splits = [split for lineage in lineages for split in splits[lineage]]
         if len(set(in_splits)) == len(in_splits):  # no split has two of that name

@@ -1,6 +1,7 @@
 """A small residual network for characters, which centres the ink and looks from eight sides."""
 
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fsz
+from fsz_plugins.backbones.weights import start_from
 
 _SIDE = 32
 _SPREAD = 0.36
@@ -64,6 +66,8 @@ class InkNet(fsz.Backbone):
         depth: Annotated[int, Field(ge=0, le=100)] = 1,
         features: fsz.Width = 128,
         views: Literal[1, 4, 8] = 8,
+        weights: Path | None = None,
+        finetune: bool = False,
     ) -> None:
         super().__init__()
         self.views, widths = views, (width, 2 * width, 4 * width)
@@ -74,6 +78,7 @@ class InkNet(fsz.Backbone):
             layers += [_Residual(*_layer(outputs, outputs)) for _ in range(depth)]
         whole = nn.Conv2d(widths[-1], features, _SIDE >> len(widths), bias=False)
         self.layers = nn.Sequential(*layers, whole, nn.BatchNorm2d(features), nn.Flatten())
+        start_from(self, context, weights, finetune)
 
     @classmethod
     def image_size(cls, **options: Any) -> int:

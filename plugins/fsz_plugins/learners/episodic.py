@@ -12,6 +12,8 @@ import fsz
 
 @dataclass(kw_only=True)
 class OnEpisodes(fsz.Learner):
+    size_options = ("ways", "shots", "queries")
+
     ways: Annotated[int, Field(ge=2, le=1_000_000)] = 5
     shots: fsz.Count = 5
     queries: fsz.Count = 5

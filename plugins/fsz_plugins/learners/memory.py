@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import fsz
 from fsz_plugins.heads.memory_knn import MemoryKnn
@@ -39,8 +40,10 @@ class Memory(Supervised):
         head, everything = cast(MemoryKnn, model.eval().head), np.arange(len(data))
         batches = np.array_split(everything, data.steps_per_epoch(self.batch))
         features = torch.cat([data.features(batch, augmented=False) for batch in batches])
-        centroids = k_means(features, data.labels(everything), *head.filled.shape)
-        head.memory, head.filled = centroids
+        everyone = features.new_ones(len(data), dtype=torch.bool)
+        head.memory, head.filled = k_means(
+            features, everyone, _by_class(data), head.filled.shape[1]
+        )
         # An image is seen once an epoch, so the cache of Eq. 12 is a row and a flag for each.
         self.state = {
             "cache": features,
@@ -59,10 +62,10 @@ class Memory(Supervised):
             own = closeness[0].unflatten(1, head.filled.shape)[rows, labels]
             nearest = own.masked_fill(~head.filled[labels], -torch.inf).argmax(1)
             correct = logits[0].argmax(1) == labels
-            images = torch.as_tensor(batch, device=data.device)
+            images = fsz.upload(batch, data.device)
             self.write(head, features, labels, nearest, correct, images)
             if (step + 1) % data.steps_per_epoch(self.batch) == 0:
-                self.replace_slots(head, data.labels(np.arange(len(data))))
+                self.replace_slots(head, _by_class(data))
         return loss
 
     def write(
@@ -82,41 +85,53 @@ class Memory(Supervised):
         shares = (1 - self.gamma) * self.gamma**later * correct
         pulls = shares.unsqueeze(1) * (features - memory.index_select(0, slots))
         memory.scatter_add_(0, slots.unsqueeze(1).expand_as(pulls), pulls)
-        factors = utility.new_tensor([self.eta, self.mu])[correct.long()]
+        factors = torch.full_like(shares, self.eta).masked_fill_(correct, self.mu)
         utility.scatter_reduce_(0, slots, factors, "prod")
         self.state["cache"][images], self.state["cached"][images] = features, ~correct
 
-    def replace_slots(self, head: MemoryKnn, labels: Tensor) -> None:
+    def replace_slots(self, head: MemoryKnn, members: Tensor) -> None:
         """Lines 11 to 15: the cache's centroids replace each class's least used slots."""
         cached, utility = self.state["cached"], self.state["utility"]
-        classes, count = len(utility), min(self.clusters, utility.shape[1])
-        centroids, real = k_means(self.state["cache"][cached], labels[cached], classes, count)
+        count = min(self.clusters, utility.shape[1])
+        centroids, real = k_means(self.state["cache"], cached, members, count)
         slots = (utility * head.filled).argsort(dim=1, stable=True)[:, :count]
-        place = real.nonzero()[:, 0], slots[real]
-        head.memory[place], head.filled[place] = centroids[real], True
+        place = torch.arange(len(slots), device=slots.device).unsqueeze(1), slots
+        head.memory[place] = centroids.where(real.unsqueeze(2), head.memory[place])
+        head.filled[place] = head.filled[place] | real
         cached.zero_()
         utility.fill_(1)
 
 
-def k_means(points: Tensor, labels: Tensor, classes: int, k: int) -> tuple[Tensor, Tensor]:
+def _by_class(data: fsz.TrainingData) -> Tensor:
+    """Each class's images `[classes, most]`, padded with -1."""
+    counts = data.subset.counts[:, None]
+    ranks = np.arange(counts.max())
+    members = np.where(ranks < counts, counts.cumsum(0) - counts + ranks, -1)
+    return fsz.upload(members, data.device)
+
+
+def k_means(points: Tensor, counted: Tensor, members: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Lloyd's algorithm in every class at once, from evenly spaced members.
 
-    `labels` is sorted. Returns centroids `[classes, k, D]`, and which exist: a class with fewer
-    than k points has only that many.
+    Only the `counted` points take part, and `members` lists each class's as `_by_class` does.
+    Returns centroids `[classes, k, D]`, and which exist: a class with fewer than k points has only
+    that many. No shape depends on a value, so a GPU never has to wait.
     """
-    counts = torch.bincount(labels, minlength=classes).unsqueeze(1)
-    ranks = torch.arange(max(k, int(counts.max())), device=points.device)
+    members = F.pad(members, (0, max(0, k - members.shape[1])), value=-1)
+    present = counted[members] & (members >= 0)
+    counts = present.sum(1, keepdim=True)
+    members = members.gather(1, (~present).byte().argsort(dim=1, stable=True))
+    ranks = torch.arange(members.shape[1], device=points.device)
     present, real = ranks < counts, ranks[:k] < counts
-    padded = points.new_zeros(*present.shape, points.shape[1])
-    padded[present] = points
+    padded = points[members] * present.unsqueeze(2)
     first = ranks[:k] * counts.clamp_min(k) // k
     centroids = padded.take_along_dim(first.unsqueeze(2), 1)
     for _ in range(_KMEANS_ROUNDS):
         distances = fsz.squared_distances(centroids, padded).masked_fill(
             ~real[..., None], torch.inf
         )
-        members = (distances.argmin(1, keepdim=True) == ranks[:k, None]) & present.unsqueeze(1)
-        sizes = members.sum(2, keepdim=True)
-        means = members.to(points.dtype) @ padded / sizes.clamp_min(1)
+        chosen = (distances.argmin(1, keepdim=True) == ranks[:k, None]) & present.unsqueeze(1)
+        sizes = chosen.sum(2, keepdim=True)
+        means = chosen.to(points.dtype) @ padded / sizes.clamp_min(1)
         centroids = means.where(sizes > 0, centroids)
     return centroids, real

@@ -1,52 +1,98 @@
 """The outer loops of MAML (Finn et al. 2017) and Reptile (Nichol et al. 2018)."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 import fsz
+from fsz_plugins.derivatives import Weights
 from fsz_plugins.gradient_steps import GradientSteps
 from fsz_plugins.learners.episodic import OnEpisodes
+
+Outcome = tuple[Tensor, Weights]
+"""A loss and a gradient, both summed over some episodes."""
 
 
 @dataclass(kw_only=True)
 class _Meta(OnEpisodes):
+    """Takes as many of a step's episodes at once as fit. The gradient is the same."""
+
     def check(self, model: fsz.Model) -> None:
         super().check(model)
         if not isinstance(model.adapter, GradientSteps):
             raise fsz.InputError("MAML and Reptile need --set adapter=gradient-steps.")
+
+    def at_its_smallest(self) -> fsz.Learner:
+        return replace(self, episodes=1)
+
+    def of_episodes(self, model: fsz.Model, episodes: fsz.Episodes, labels: Tensor) -> Outcome:
+        raise NotImplementedError
+
+    def backward(self, model: fsz.Model, data: fsz.TrainingData, step: int) -> Tensor:
+        episodes, labels = self.draw(data, step)
+        losses = []
+        for loss, gradient in self._in_portions(model, episodes, labels):
+            losses.append(loss)
+            for name, summed in gradient.items():
+                weight = model.get_parameter(name)
+                if weight.grad is None:  # in the weight's own layout, as fused optimisers need
+                    weight.grad = torch.zeros_like(weight)
+                weight.grad.add_(summed, alpha=1 / len(episodes))
+        return torch.stack(losses).sum() / len(episodes)
+
+    def _in_portions(
+        self, model: fsz.Model, episodes: fsz.Episodes, labels: Tensor
+    ) -> Iterator[Outcome]:
+        def work(rows: slice) -> Outcome:
+            return self.of_episodes(model, episodes[rows], labels[rows])
+
+        size = self._portion_size(model, episodes, partial(work, slice(1)))
+        return (outcome for _, outcome in self._portions.of(len(episodes), size, work))
+
+    def _portion_size(
+        self, model: fsz.Model, episodes: fsz.Episodes, one_episode: Callable[[], Outcome]
+    ) -> int:
+        assert isinstance(model.adapter, GradientSteps)
+        if not model.adapter.together(episodes):
+            return 1
+        if episodes.embedded:
+            return len(episodes)
+        if self._portions.limit == math.inf:
+            self._portions.limit = fsz.how_many_fit(one_episode, episodes.mask.device)
+        return len(episodes)
+
+    @cached_property
+    def _portions(self) -> fsz.Portions:
+        return fsz.Portions(
+            "One training episode does not fit in the device's memory. Lower train.ways, "
+            "train.shots or adapter.steps with --set, or --image-size."
+        )
 
 
 @dataclass(kw_only=True)
 class Maml(_Meta):
     """The gradient of the query loss after adapting. The adapter's `order` decides how exact."""
 
-    def backward(self, model: fsz.Model, data: fsz.TrainingData, step: int) -> Tensor:
-        episodes, labels = self.draw(data, step)
-        assert isinstance(model.adapter, GradientSteps)
-        # Episodes that adapt one by one also go back one by one, which frees their graphs.
-        size = len(episodes) if model.adapter.together(episodes) else 1
-        losses = []
-        for start in range(0, len(episodes), size):
-            rows = slice(start, start + size)
-            losses.append(model.loss(episodes[rows], labels[rows]) * size / len(episodes))
-            losses[-1].backward()
-        return torch.stack(losses).sum()
+    def of_episodes(self, model: fsz.Model, episodes: fsz.Episodes, labels: Tensor) -> Outcome:
+        loss = model.loss(episodes, labels) * len(episodes)
+        weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+        gradients = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+        pairs = zip(weights, gradients, strict=True)
+        return loss.detach(), {name: each for name, each in pairs if each is not None}
 
 
 @dataclass(kw_only=True)
 class Reptile(_Meta):
-    """The gradient is θ - θ', averaged over episodes. The logged loss is its squared length."""
+    """The gradient is θ - θ', averaged over episodes. The logged loss is ‖θ - θ'‖², likewise."""
 
     @torch.no_grad()
-    def backward(self, model: fsz.Model, data: fsz.TrainingData, step: int) -> Tensor:
+    def of_episodes(self, model: fsz.Model, episodes: fsz.Episodes, labels: Tensor) -> Outcome:
         assert isinstance(model.adapter, GradientSteps)
-        length = torch.zeros((), device=data.device)
-        for name, adapted in model.adapter.adapted_weights(model, self.draw(data, step)[0]).items():
-            weight = model.get_parameter(name)
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-            weight.grad += (change := weight - adapted.mean(0))
-            length += change.square().sum()
-        return length
+        adapted = model.adapter.adapted_weights(model, episodes)
+        changes = {name: model.get_parameter(name) - each for name, each in adapted.items()}
+        length = torch.stack([change.square().sum() for change in changes.values()]).sum()
+        return length, {name: change.sum(0) for name, change in changes.items()}

@@ -9,6 +9,8 @@ import fsz
 
 @dataclass(kw_only=True)
 class Supervised(fsz.Learner):
+    size_options = ("batch",)
+
     batch: fsz.Count = 128
 
     def check(self, model: fsz.Model) -> None:
