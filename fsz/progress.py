@@ -65,13 +65,13 @@ def track(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
         yield lambda count, status="": None
         return
     task = bars.add_task(plain(title), total=total, completed=done, status="")
-    logged = time.monotonic()
+    logs, logged = not bars.console.is_terminal, time.monotonic()
 
     def advance(count: int, status: str = "") -> None:
         nonlocal done, logged
         done += count
         bars.update(task, completed=done, status=status)
-        if not bars.console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
+        if logs and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
             logged = time.monotonic()
             say(f"{title} {done}{f'/{total}' if total else ''} {status}")
 

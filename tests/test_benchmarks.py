@@ -14,12 +14,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
+from torch.nn import functional as F
 
 import fsz
 from fsz.data.loading import DataRequest, load_dataset
 from fsz.plugins.registry import Registry
-from fsz_plugins.datasets import cifar, cub, imagenet, omniglot
+from fsz_plugins.datasets import cifar, cub, glyphs, imagenet, omniglot
 from fsz_plugins.datasets.pickles import load_pickle
 
 CONTENT = os.urandom(50_000)
@@ -329,3 +331,13 @@ def test_the_default_dataset_needs_no_download(cli):
     assert splits["test"]["classes"] >= 200
     assert splits["train"]["coarse_classes"] == splits["all"]["coarse_classes"] >= 25
     assert splits["all"]["images"] == 30 * splits["all"]["classes"]
+
+
+@pytest.mark.parametrize("knots", [4, 6, 8, 20])
+def test_the_glyphs_distortions_are_torchs(knots):
+    torch.manual_seed(knots)
+    coarse, skew = torch.rand(3, 2, knots, knots), torch.rand(3, 2, 3)
+    expected = F.interpolate(coarse, 56, mode="bilinear", align_corners=True)
+    torch.testing.assert_close(glyphs._stretched(coarse), expected)
+    expected = F.affine_grid(skew, [3, 1, 56, 56], align_corners=False)
+    torch.testing.assert_close(glyphs._skewed_grid(skew).permute(0, 2, 3, 1), expected)

@@ -73,6 +73,15 @@ def test_two_processes_score_as_one_and_one_of_them_writes(run, photos):
     )
 
 
+def test_two_processes_share_each_cell_of_a_comparison(run, photos):
+    alone = run(episodes=21)
+    shape = ("--ways", 3, "--shots", "1,2", "--episodes", 21, "--device", "cpu", "--json")
+    out = torchrun(
+        "-m", "fsz", "compare", "--checkpoint", alone.directory, "--dataset", photos, *shape
+    )
+    assert json.loads(out)[1]["accuracy"] == alone.accuracy  # one value, so only one spoke
+
+
 def test_two_processes_take_the_gradient_of_one_that_accumulates(photos):
     # After one step of plain SGD at a rate of 1, the weights differ as the gradients do.
     sgd = {

@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 
 import fsz
 from conftest import ROOT, SMALL, features, plan_of
+from fsz.model.recipe import method_settings
 from fsz.plugins.hookspecs import KINDS
 from fsz.plugins.registry import Registry
 from fsz.results.migrations import migrated_history
 from fsz.runtime.device import has_fast_bfloat16
 from fsz.runtime.tensors import load_tensors
 from fsz.settings.options import checked, parameters_of
+from fsz.settings.request import RunOptions
 from fsz.settings.tables import dotted, nested
 from fsz_plugins.heads.metric import Euclidean
 
@@ -172,3 +174,14 @@ def test_a_plugin_adds_a_protocol_with_options_and_rows_of_its_own(photos):
     assert result.config["protocol.queries_each"] == 3
     with pytest.raises(fsz.InputError, match="--ways has no meaning with --protocol pairs"):
         fsz.run("mine", ways=3, **options)
+
+
+def test_a_rows_table_for_a_dataset_holds_there_alone():
+    def steps(method, **options):
+        parsed = RunOptions.parse({"method": method} | options)
+        return method_settings(Registry(), parsed).config()["train.steps"]
+
+    omniglot = {"dataset": "mcfs-omniglot"}
+    assert steps("protonet+hierarchy", **omniglot) < steps("protonet") == steps("r2d2", **omniglot)
+    assert steps("protonet", budget="paper", **omniglot) == steps("protonet", budget="paper")
+    assert steps("protonet", steps=7, **omniglot) == 7

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from fsz.data.features import Rescaling
 from fsz.data.pixels.preprocessing import WIDEST_CROPPED, Preprocessing
+from fsz.data.store import as_input
 from fsz.errors import InputError
-from fsz.evaluate.embedding import as_input
 from fsz.model.model import Model
 from fsz.model.parts import Task
 from fsz.runtime.outputs import Output

@@ -66,7 +66,7 @@ class Predictor:
         loader = ModelLoader.of(options, registry)
         request = loader.data_request()
         examples = read_examples(X, y, coarse, request, registry)
-        model = loader.model(examples.store.input_shape)
+        model = loader.model(examples.store, examples.rows)
         _refuse_unready(model, loader, registry)
 
         inputs = _inputs(model, examples, loader.device)

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import torch
 import xxhash
+from torch import Tensor
 
 from fsz import progress
 from fsz.data.photos import photos_of
@@ -98,6 +100,11 @@ class ImageStore(Store):
     def _stored(self, row: int) -> np.ndarray:
         side = self.sides[row]
         return self.pixels[self.offsets[row] : self.offsets[row + 1]].reshape(side, side, -1)
+
+
+def as_input(rows: Tensor) -> Tensor:
+    """A store's rows as a backbone takes them. Images come out channels-last at no cost."""
+    return rows.permute(0, 3, 1, 2) / 255 if rows.dtype == torch.uint8 else rows
 
 
 def open_store(source: Source, identity: Any, how: Preprocessing) -> ImageStore:

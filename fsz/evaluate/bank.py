@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fsz import progress
 from fsz.data.protocol import Draw
-from fsz.data.store import Store
-from fsz.evaluate.embedding import Embedder, Rows, as_input, on_device
+from fsz.data.store import Store, as_input
+from fsz.evaluate.embedding import Embedder, Rows, on_device
 from fsz.evaluate.feature_file import FeatureFile, LateWriter
 from fsz.model.identity import parts_digest
 from fsz.model.model import Model

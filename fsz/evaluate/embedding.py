@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fsz.data.pixels.preprocessing import enlarge
+from fsz.data.store import as_input
 from fsz.model.model import Model
 from fsz.model.precision import encoder
 from fsz.runtime.device import upload
@@ -44,11 +45,6 @@ def enlarged(images: Tensor, size: int) -> Tensor:
         planes = F.interpolate(planes, shape, mode="bicubic", antialias=True)
         planes = planes.add_(0.5).floor_().clamp_(0, 255)
     return planes.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)
-
-
-def as_input(rows: Tensor) -> Tensor:
-    """A store's rows as a backbone takes them. Images come out channels-last at no cost."""
-    return rows.permute(0, 3, 1, 2) / 255 if rows.dtype == torch.uint8 else rows
 
 
 class Embedder:

@@ -1,18 +1,22 @@
 """The one way from options to a model, for runs and predictions alike."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from fsz.data.dataset import Subset
 from fsz.data.features import as_features
 from fsz.data.loading import DataRequest
+from fsz.data.store import Store, as_input
 from fsz.errors import InputError
 from fsz.model.checkpoint import Checkpoint
 from fsz.model.model import Model
 from fsz.model.parts import Context
-from fsz.model.precision import chosen_precision
+from fsz.model.precision import TRIAL_IMAGES, chosen_precision
 from fsz.model.recipe import method_settings
 from fsz.plugins.registry import Registry
 from fsz.runtime.device import choose_device
@@ -59,10 +63,15 @@ class ModelLoader:
             rescale=backbone.identified,
         )
 
-    def model(self, input_shape: tuple[int, ...], train: Subset | None = None) -> Model:
-        """The checkpoint's, or a new one for these inputs and training classes."""
-        model = self._built(input_shape, train).to(self.device)
-        precision = chosen_precision(model, self.options.precision, self.device)
+    def model(self, store: Store, rows: np.ndarray, train: Subset | None = None) -> Model:
+        """The checkpoint's, or a new one for these rows of a store and these training classes."""
+        model = self._built(store.input_shape, train).to(self.device)
+
+        def some_images() -> Tensor:
+            spread = rows[:: math.ceil(len(rows) / TRIAL_IMAGES)]
+            return as_input(torch.from_numpy(store.read(spread)))
+
+        precision = chosen_precision(model, self.options.precision, some_images, self.device)
         model.settings = model.settings.model_copy(update={"precision": precision})
         return model
 

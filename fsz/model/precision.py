@@ -1,20 +1,20 @@
 """The precision in which a backbone embeds. Heads and scores are always float32."""
 
 import copy
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fsz.errors import InputError
 from fsz.model.model import Model
-from fsz.runtime.device import has_fast_bfloat16, inference, seeded
+from fsz.runtime.device import has_fast_bfloat16, inference
 
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-_TRIAL_IMAGES = 4
+TRIAL_IMAGES = 4
 _LARGEST_ERROR = 0.05
-"""Of the trial's features, as a share of their differences from each other."""
+"""As a share of the features' own spread."""
 
 
 def fast_precisions(device: torch.device) -> list[str]:
@@ -25,8 +25,13 @@ def fast_precisions(device: torch.device) -> list[str]:
     return ["float16", "bfloat16", "tensorfloat32"] if has_fast_bfloat16(device) else ["float16"]
 
 
-def chosen_precision(model: Model, asked: str | None, device: torch.device) -> str:
-    """Unasked, a finished model keeps its own where the device has it, and a new one is `auto`."""
+def chosen_precision(
+    model: Model, asked: str | None, images: Callable[[], Tensor], device: torch.device
+) -> str:
+    """Unasked, a finished model keeps its own where the device has it, and a new one is `auto`.
+
+    `auto` tries half precision on a few of the data's `images`, and takes it if it changes little.
+    """
     if asked is None and model.context.restoring:
         stored = model.settings.precision
         return stored if stored in fast_precisions(device) else "float32"
@@ -40,9 +45,9 @@ def chosen_precision(model: Model, asked: str | None, device: torch.device) -> s
     if not model.embeds_once or (model.frozen and not model.backbone.pretraining):
         return "float32"
     for name in fast_precisions(device):
-        if name not in _HALVES or (
-            model.frozen and trial_error(model, name, device) < _LARGEST_ERROR
-        ):
+        if name not in _HALVES:
+            return name
+        if model.frozen and trial_error(model, name, images().to(device)) < _LARGEST_ERROR:
             return name
     return "float32"
 
@@ -63,23 +68,13 @@ def encoder(model: Model, precision: str, device: torch.device) -> Callable[[Ten
     return embed
 
 
-def trial_error(model: Model, precision: str, device: torch.device) -> float:
-    """How far the precision moves the features of a few made-up images. NaN if it overflows."""
-    images = _trial_images(model.context.image_shape).to(device)
-    exact = encoder(model, "float32", device)(images)
+def trial_error(model: Model, precision: str, images: Tensor) -> float:
+    """How far the precision moves their features. Not finite after an overflow."""
+    if len(images) < 2:
+        return math.inf
+    exact = encoder(model, "float32", images.device)(images)
     try:
-        rounded = encoder(model, precision, device)(images)
+        rounded = encoder(model, precision, images.device)(images)
     except RuntimeError:  # an operator or a constant of the backbone's is float32 alone
-        return float("inf")
-    return float((rounded - exact).norm() / (exact - exact.mean(0)).norm())
-
-
-def _trial_images(shape: tuple[int, ...]) -> Tensor:
-    """Coloured noise with detail at every scale, and more of it in one image than in the next."""
-    with seeded(torch.device("cpu"), "trial"):
-        if len(shape) != 3:
-            return torch.randn(_TRIAL_IMAGES, *shape)
-        scales = [torch.randn(_TRIAL_IMAGES, shape[0], 2**n, 2**n) for n in range(8)]
-    falling = torch.linspace(0.4, 1, _TRIAL_IMAGES).view(-1, 1, 1, 1)
-    noise = sum(falling**n * F.interpolate(each, shape[1:]) for n, each in enumerate(scales))
-    return torch.sigmoid(torch.as_tensor(noise)).contiguous(memory_format=torch.channels_last)
+        return math.inf
+    return float((rounded - exact).norm() / exact.var(0).sum().mul(len(exact)).sqrt())

@@ -23,7 +23,7 @@ _KIND_OF_SINGLE = {
 }
 _LISTS = ("transforms", "wrappers", "stages")
 _NOT_PARTS = ("dataset", "protocol")
-_NOT_SETTINGS = ("summary", "citation", "published", "extends", "quick", "paper")
+_NOT_SETTINGS = ("summary", "citation", "published", "extends", "quick", "paper", "on")
 
 
 def method_settings(registry: Registry, options: RunOptions) -> Settings:
@@ -33,7 +33,7 @@ def method_settings(registry: Registry, options: RunOptions) -> Settings:
     for row in _lineage(registry, base):
         for layer in _layers(registry, base, row, options):
             table = _laid_over(table, layer)
-    table = _filled_in(table, options)
+    table = _filled_in(_laid_over(table, _for_the_dataset(registry, base, options)), options)
     for wrapper in added_wrappers:
         if wrapper in _names(table, "wrappers"):
             raise InputError(f"{base} already has the wrapper '{wrapper}'. Leave out +{wrapper}.")
@@ -85,6 +85,16 @@ def _layers(registry: Registry, method: str, row: Table, options: RunOptions) ->
         layers += [below(row, protocol), below(below(row, protocol), options.budget)]
     skipped = (*_NOT_SETTINGS, *protocols)
     return [nested({k: v for k, v in layer.items() if k not in skipped}) for layer in layers]
+
+
+def _for_the_dataset(registry: Registry, method: str, options: RunOptions) -> Table:
+    """The row's table `on.DATASET.BUDGET`, for the usual protocol. It is not inherited."""
+    dataset = registry.default("dataset") if options.dataset is None else options.dataset
+    if not isinstance(dataset, str) or options.protocol not in (None, registry.default("protocol")):
+        return {}
+    tables = registry.find("methods", method).target.get("on", {})
+    tables = checked(f"methods.{method}.on", tables, dict[str, dict[str, Table]])
+    return nested(tables.get(dataset, {}).get(options.budget, {}))
 
 
 def _laid_over(table: Table, layer: Table) -> Table:

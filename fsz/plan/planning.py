@@ -48,7 +48,7 @@ def make_plan(
     division = protocol.divide(dataset, options.split)
     tasks = protocol.tasks(division, options.seed)
 
-    model = loader.model(dataset.input_shape, division.train)
+    model = loader.model(dataset.store, dataset.rows, division.train)
     learns = not checkpoint and bool(
         stages_of(model, options.train_seed) or model.declaring("fitted")
     )

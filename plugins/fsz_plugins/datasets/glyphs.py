@@ -3,6 +3,7 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -76,13 +77,11 @@ def distinct_characters(files: list[Path]) -> dict[str, dict[int, Tensor]]:
     for name in sorted(blocks, key=lambda name: min(blocks[name])):
         kept: dict[int, Tensor] = {}
         for code in blocks[name]:
-            faces = torch.stack([_rendered(chr(code), font) for font in fonts[code]])
+            pages = np.stack([_rendered(chr(code), font) for font in fonts[code]])
+            faces = torch.from_numpy(pages)[:, None] / 255
             outline = F.avg_pool2d(faces, 4).flatten(1)
             outline = F.normalize(outline - outline.mean(1, keepdim=True))
-            if (
-                faces.amax((1, 2, 3)).all()
-                and not (outlines[:used] @ outline.T > _LOOK_ALIKE).any()
-            ):
+            if faces.amax((1, 2, 3)).all() and not _resembles(outline, outlines[:used]):
                 kept[code], outlines[used : used + len(faces)] = faces, outline
                 used += len(faces)
             if len(kept) == _MOST_IN_BLOCK:
@@ -92,7 +91,11 @@ def distinct_characters(files: list[Path]) -> dict[str, dict[int, Tensor]]:
     return chosen
 
 
-def _rendered(character: str, font: ImageFont.FreeTypeFont) -> Tensor:
+def _resembles(outlines: Tensor, earlier: Tensor) -> bool:
+    return len(earlier) > 0 and bool((outlines @ earlier.T).max() > _LOOK_ALIKE)
+
+
+def _rendered(character: str, font: ImageFont.FreeTypeFont) -> np.ndarray:
     """Centred and scaled, so that neither size nor position tells characters apart."""
     page = Image.new("L", (3 * _INK, 3 * _INK))
     ImageDraw.Draw(page).text((_INK * 1.5, _INK * 1.5), character, 255, font, anchor="mm")
@@ -103,7 +106,7 @@ def _rendered(character: str, font: ImageFont.FreeTypeFont) -> Tensor:
     square = page.transform(
         (_SIDE, _SIDE), Image.Transform.EXTENT, window, Image.Resampling.BILINEAR
     )
-    return torch.from_numpy(np.array(square))[None] / 255
+    return np.asarray(square)
 
 
 def _distorted(faces: Tensor, seed: int) -> np.ndarray:
@@ -114,12 +117,44 @@ def _distorted(faces: Tensor, seed: int) -> np.ndarray:
         return torch.from_numpy(stream.random_raw((count, *shape)) / 2.0**63 - 1).float()
 
     def smooth(channels: int, knots: int) -> Tensor:
-        coarse = uniform(channels, knots, knots)
-        return F.interpolate(coarse, _SIDE, mode="bilinear", align_corners=True)
+        return _stretched(uniform(channels, knots, knots))
 
-    skew = torch.eye(2, 3) + uniform(2, 3) * torch.tensor([0.3, 0.3, 0.2])
-    grid = F.affine_grid(skew, [count, 1, _SIDE, _SIDE], align_corners=False)
-    grid = grid + (0.2 * smooth(2, 4) + 0.07 * smooth(2, 8)).permute(0, 2, 3, 1)
+    grid = _skewed_grid(torch.eye(2, 3) + uniform(2, 3) * torch.tensor([0.3, 0.3, 0.2]))
+    grid = (grid + (0.2 * smooth(2, 4) + 0.07 * smooth(2, 8))).permute(0, 2, 3, 1)
     images = F.grid_sample(faces[torch.arange(count) % len(faces)], grid, align_corners=False)
     images = images * (1 + smooth(1, 6)).clamp(0.15, 1) + 0.4 * smooth(1, 20)
     return (images[:, 0].clamp(0, 1) * 255).round().byte().numpy()
+
+
+# The next two are torch's `interpolate` and `affine_grid`, which are slow on images of so few
+# channels. They add in torch's order, since one changed bit would change the set's episodes.
+
+
+def _stretched(knots: Tensor) -> Tensor:
+    """`[N, C, k, k]` to `[N, C, side, side]`, bilinearly."""
+    rows = knots.flatten(0, 1).flatten(1).T.contiguous()
+    (first, weight), *others = _corners(knots.shape[-1])
+    total = rows.index_select(0, first).mul_(weight)
+    for corner, weight in others:
+        total.addcmul_(rows.index_select(0, corner), weight)
+    return total.T.unflatten(0, knots.shape[:2]).unflatten(2, (_SIDE, _SIDE))
+
+
+@cache
+def _corners(knots: int) -> list[tuple[Tensor, Tensor]]:
+    """For each of a pixel's four knots, its index and its weight."""
+    places = torch.arange(_SIDE) * (torch.tensor(knots - 1.0) / (_SIDE - 1))
+    low = places.long()
+    before, after = (low, 1 - (places - low)), ((low + 1).clamp_max(knots - 1), places - low)
+    pairs = ((before, after), (before, before), (after, before), (after, after))
+    return [
+        ((row[:, None] * knots + column).flatten(), torch.outer(down, across).view(-1, 1))
+        for (row, down), (column, across) in pairs
+    ]
+
+
+def _skewed_grid(skew: Tensor) -> Tensor:
+    """`[N, 2, 3]` to where each pixel comes from, `[N, 2, side, side]`."""
+    places = torch.linspace(-1, 1, _SIDE) * (_SIDE - 1) / _SIDE
+    across, down, shift = skew[..., None, None].unbind(2)
+    return across * places + down * places[:, None] + shift

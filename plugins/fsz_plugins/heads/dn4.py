@@ -7,6 +7,9 @@ from torch.nn import functional as F
 
 import fsz
 
+_PADDING = -4.0
+_LEAST_ROWS = 256
+
 
 class Dn4(fsz.Head):
     """Sums, over a query's descriptors, the cosines to their nearest ones in the class."""
@@ -18,20 +21,30 @@ class Dn4(fsz.Head):
         self.neighbours, self.scale = neighbours, scale
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        positions = query.shape[-2] * query.shape[-1]
         asking = F.normalize(query.flatten(3).mT, dim=3)  # [E, Q, positions, C]
-        pools = F.normalize(task.slots.flatten(4).mT, dim=4).flatten(1, 3)
-        padding = task.slot_mask.to(query.dtype).log().repeat_interleave(positions, 2)
-        count = min(self.neighbours, padding.shape[2])
+        pools = F.normalize(task.slots.flatten(4).mT, dim=4)  # [E, W, M, positions, C]
+        # One more channel lets the product itself push padding below every cosine.
+        padding = _PADDING * (~task.slot_mask).to(query.dtype)[..., None, None]
+        pools = torch.cat([pools, padding.expand(*pools.shape[:4], 1)], 4).flatten(2, 3)
+        rows = F.pad(asking, (0, 1), value=1).flatten(1, 2)
+        sums = self._sums if torch.compiler.is_exporting() else self._sums_in_chunks
+        return self.scale * sums(rows, pools).unflatten(1, asking.shape[1:3]).sum(2)
 
-        def scores(chunk: Tensor) -> Tensor:
-            cosines = torch.baddbmm(padding.flatten(1)[:, None], chunk.flatten(1, 2), pools.mT)
-            nearest = cosines.unflatten(2, padding.shape[1:]).topk(count, sorted=False).values
-            return (
-                nearest.nan_to_num(torch.nan, neginf=0).sum(3).unflatten(1, (-1, positions)).sum(2)
-            )
+    def _sums(self, rows: Tensor, pools: Tensor) -> Tensor:
+        """Descriptors `[E, R, C]` and each class's `[E, W, P, C]` to `[E, R, W]`."""
+        cosines = (rows @ pools.flatten(1, 2).mT).unflatten(2, pools.shape[1:3])
+        nearest = cosines.topk(min(self.neighbours, pools.shape[2]), sorted=False).values
+        return nearest.masked_fill(nearest < _PADDING / 2, 0).sum(3)
 
-        if torch.compiler.is_exporting():
-            return self.scale * scores(asking)
-        size = max(1, fsz.working_bytes(query.device) // (4 * positions * padding.numel()))
-        return self.scale * torch.cat([scores(chunk) for chunk in asking.split(size, 1)], 1)
+    def _sums_in_chunks(self, rows: Tensor, pools: Tensor) -> Tensor:
+        """On a CPU, a chunk's cosines stay in the cache from the product to the selection."""
+        room = fsz.working_bytes(rows.device) // 16  # in numbers
+        episodes, ways, size, _ = pools.shape
+        some_rows = min(rows.shape[1], max(_LEAST_ROWS, room // (episodes * ways * size)))
+        some_ways = max(1, room // (episodes * some_rows * size))
+        parts = rows.split(some_rows, 1)
+        by_ways = [
+            torch.cat([self._sums(part, classes) for part in parts], 1)
+            for classes in pools.split(some_ways, 1)
+        ]
+        return torch.cat(by_ways, 2)
