@@ -84,6 +84,7 @@ def main(grids):
                 real = registry.load("datasets", cell.dataset)
                 source = sources.setdefault(real, StandIn(real, cell.protocol == "supervised"))
                 plan = make_plan(replace(cell, dataset=source), registry, loaded)
+                name = f"{cell.label_from()} {plan.tasks.ways}w{cell.shots}s"
                 try:
                     with (
                         mock.patch.object(memory, "free_bytes", lambda device: FREE),
@@ -91,10 +92,10 @@ def main(grids):
                     ):
                         rehearsal.require_memory(replace(plan, device=CUDA))
                 except fsz.InputError:
-                    refused.append(f"{cell.label_from()} {cell.ways}w{cell.shots}s")
+                    refused.append(name)
                 else:
-                    peaks.append(counted(plan, known))
-            largest = f"{max(peaks) / 2**30:.1f} GiB"
+                    peaks.append((counted(plan, known), name))
+            largest = f"{max(peaks)[0] / 2**30:.1f} GiB, {max(peaks)[1]}"
             row = grid.stem, budget, str(len(cells)), largest, ", ".join(refused)
             print("| " + " | ".join(row) + " |", flush=True)
 

@@ -5,7 +5,8 @@ Reading a value back from it, or mixing its tensors with the CPU's, is an error.
 
 import copy
 from collections import Counter
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
 from unittest import mock
 
 import torch
@@ -94,7 +95,21 @@ def _run_backward(outputs, slopes, keep_graph, create_graph, inputs, *_, accumul
             results = results if isinstance(results, tuple) else [results]
             for (below, place), slope in zip(node.next_functions, results, strict=False):
                 add(below, place, slope)
+            if not keep_graph:
+                _release(node)
     return tuple(sums.get((edge.node, edge.output_nr)) for edge in wanted)
+
+
+def _release(node):
+    """Frees what it saved for this pass, as autograd does, so that counted bytes are true."""
+    for name in _saved_names(type(node)):
+        with suppress(RuntimeError, AttributeError):  # it saved nothing there
+            getattr(node, name).register_hooks(lambda tensor: None, lambda nothing: None)
+
+
+@cache
+def _saved_names(kind):
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def _in_order(roots):

@@ -82,7 +82,8 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
     data = draw_images(tmp_path / "photos", [f"group{i % 2}/kind{i}" for i in range(15)], seed=1)
     again = fsz.run(checkpoint=stored, dataset=data, ways=3, shots=2, episodes=10, device="cpu")
     assert again.episodes_hash == result.episodes_hash
-    added = {"hierarchy.worth": "full"} | {k: v for k, v in again.config.items() if "dataset." in k}
+    added = {"hierarchy.worth": "full", "backbone.weights": None, "backbone.finetune": False}
+    added |= {k: v for k, v in again.config.items() if "dataset." in k}
     assert result.config == json.loads((stored / "result.json").read_text())["config"]
     assert again.accuracy == result.accuracy
     assert again.config == result.config | added

@@ -13,6 +13,7 @@ from sklearn.neighbors import NearestCentroid
 
 import fsz
 from conftest import features, plan_of, require_download
+from fsz.evaluate.embedding import Embedder
 from fsz.evaluate.evaluator import Evaluator
 from fsz_plugins.backbones.timm_models import TimmModel
 
@@ -122,15 +123,20 @@ def pretrained(name, side):
     return TimmModel(fsz.Context((3, side, side), (), ()), name.removeprefix("timm/")).eval()
 
 
+def batches_embedded(monkeypatch):
+    sizes, original = [], Embedder.__call__
+    monkeypatch.setattr(
+        Embedder, "__call__", lambda self, rows: sizes.append(len(rows)) or original(self, rows)
+    )
+    return sizes
+
+
 def test_a_frozen_backbone_trains_nothing_and_its_features_are_cached(run, monkeypatch, tmp_path):
     pretrained(RESNET, 32)
     options = {"backbone": RESNET, "image_size": 32, "episodes": 300}
     first = run(split="all", **options)
     assert (first.stages, first.pretraining, first.accuracy > 60) == ([], "ImageNet-1k", True)
-    embedded, original = [], fsz.Model.embed
-    monkeypatch.setattr(
-        fsz.Model, "embed", lambda self, x: embedded.append(len(x)) or original(self, x)
-    )
+    embedded = batches_embedded(monkeypatch)
     run(split="all", head="cosine", **options)
     assert run("mahinet", **options).stages[0].steps == 3
     assert embedded == []
@@ -182,10 +188,7 @@ def test_a_method_that_assumes_balance_needs_the_callers_word(cli, photos, metho
 def test_a_support_set_on_disk_is_embedded_once(run, photos, monkeypatch):
     checkpoint, query = run().directory, [next(photos.rglob("*.png"))]
     first = fsz.Classifier(checkpoint).fit(photos).predict_proba(query)
-    embedded, original = [], fsz.Model.embed
-    monkeypatch.setattr(
-        fsz.Model, "embed", lambda self, x: embedded.append(len(x)) or original(self, x)
-    )
+    embedded = batches_embedded(monkeypatch)
     assert (fsz.Classifier(checkpoint).fit(photos).predict_proba(query) == first).all()
     assert embedded == [1]
 

@@ -22,6 +22,7 @@ USABLE = 0.8
 """Of the free memory. Workspaces and fragments take the rest."""
 # Only CUDA's allocator has an error type of its own. These are MPS, the CPU, cuDNN and cuBLAS.
 _OUT_OF_MEMORY = ("out of memory", "Invalid buffer size", "allocate memory", "ALLOC_FAILED")
+_HEAVY = (torch.ops.aten.convolution, torch.ops.aten.bmm, torch.ops.aten.addmm)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -86,7 +87,8 @@ class _Counter(TorchDispatchMode):
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         self.operators_left -= 1
-        if self.operators_left < 0:
+        # torch aborts if some of its small operators raise. These may, as when memory runs out.
+        if self.operators_left < 0 and operator.overloadpacket in _HEAVY:
             raise _Enough
         result = operator(*args, **(kwargs or {}))
         self.known.update(x.untyped_storage() for x in args if isinstance(x, Tensor))

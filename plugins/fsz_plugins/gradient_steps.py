@@ -133,6 +133,7 @@ class GradientSteps(fsz.Adapter):
             with torch.no_grad() if self.order == 1 else nullcontext():
                 gradient = self._gradient(model, episode, task, theta, features, to_backbone)
                 rate = self._clipped_rate(gradient)
+            del features, to_backbone  # to first order, that frees this step's activations
             alpha = {name: self._learned(name, rate) for name in theta}
             theta = {name: _stepped(theta[name], alpha[name], gradient[name]) for name in theta}
         return _separated(theta, task)
