@@ -71,9 +71,22 @@ def convolve(images: Tensor, kernel_at_points: Tensor) -> Tensor:
     x = torch.bmm(across.forth.expand(rows, -1, -1), x.view(rows, side, -1))
     x = x.view(-1, len(kernel_at_points), math.ceil(side / _tile(side)) * count, channels)
     y = _multiplied(x, kernel_at_points)
+    if side % _tile(side) == 0:
+        return _back_tile_by_tile(y, down.back, count)
     y = torch.bmm(across.back.expand(rows, -1, -1), y.view(rows, rows, -1))
     y = (down.back @ y.view(rows, -1)).view(side, side, count, -1)
     return y.permute(2, 0, 1, 3).contiguous().permute(0, 3, 1, 2)
+
+
+def _back_tile_by_tile(y: Tensor, back: Tensor, count: int) -> Tensor:
+    """Where the tiles fill the side exactly, the zeros of the whole side's Aᵀ can be skipped."""
+    side, tiles = len(back), len(y)
+    tile, points = side // tiles, back.shape[1] // tiles
+    of_tile = back[:tile, :points].contiguous()
+    y = torch.bmm(of_tile.expand(tiles * points, -1, -1), y.view(tiles * points, points, -1))
+    y = torch.bmm(of_tile.expand(tiles, -1, -1), y.view(tiles, points, -1))
+    y = y.view(side, tile, tiles, count, -1).permute(3, 0, 2, 1, 4)
+    return y.reshape(count, side, side, -1).contiguous().permute(0, 3, 1, 2)
 
 
 def speed_up_frozen(network: nn.Module) -> None:
