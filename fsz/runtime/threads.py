@@ -9,7 +9,7 @@ from typing import TypeVar
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")
 _MOST_THREADS = 32
-_SPINS = "2000"
+_SPINS = "1000"
 
 
 def share_cores() -> None:

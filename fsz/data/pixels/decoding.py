@@ -1,7 +1,10 @@
 """Decodes images, in parallel."""
 
+import math
+import statistics
+import time
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +19,10 @@ from fsz.data.source import Picture, Sample
 from fsz.errors import InputError, listed
 from fsz.runtime.threads import ahead, host_threads
 
-_SAMPLES_PER_JOB = 32
+_TIMED_SAMPLES = 3
+_LEAST_SECONDS_FOR_THREADS = 0.0006
+"""A quicker image is mostly Python's own work, for which threads only take turns."""
+_SECONDS_PER_JOB = 0.03
 _DRAFT_MARGIN = 2
 _JPEG = ("JPEG", "MPO")
 
@@ -111,9 +117,18 @@ def decode_all(
                     unreadable.append(f"{sample.name} ({cause})")
         return done
 
-    remaining = iter(samples)
-    batches = iter(lambda: list(islice(remaining, _SAMPLES_PER_JOB)), [])
-    return chain.from_iterable(ahead(work, batches, host_threads()))
+    remaining, seconds = iter(samples), []
+    for sample in islice(remaining, _TIMED_SAMPLES):
+        started = time.perf_counter()
+        done = work([sample])
+        seconds.append(time.perf_counter() - started)
+        yield from done
+    usual = statistics.median(seconds or [0])
+    size = math.ceil(_SECONDS_PER_JOB / max(usual, _LEAST_SECONDS_FOR_THREADS))
+    batches = iter(lambda: list(islice(remaining, size)), [])
+    in_threads = usual >= _LEAST_SECONDS_FOR_THREADS
+    for done in ahead(work, batches, host_threads()) if in_threads else map(work, batches):
+        yield from done
 
 
 def refuse_unreadable(unreadable: list[str], can_skip: bool) -> None:
