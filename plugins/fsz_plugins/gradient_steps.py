@@ -106,15 +106,16 @@ class GradientSteps(fsz.Adapter):
             )
 
         tensors = (episodes.support, episodes.mask, episodes.query, episodes.coarse, labels)
-        training = model.training
-        model.eval()  # no layer may write to its running statistics
+        if training := model.training:
+            model.eval()  # no layer may write to its running statistics
         try:
             if self.together(episodes):
                 with _ready_for_vmap(model.head):
                     return vmap(single)(*tensors)
             results = [single(*row) for row in zip(*tensors, strict=True)]
         finally:
-            model.train(training)
+            if training:
+                model.train()
         if isinstance(results[0], dict):
             return {name: torch.stack([each[name] for each in results]) for name in results[0]}
         return torch.stack(results)
