@@ -1,5 +1,6 @@
 """The fast ways to features give the plain way's."""
 
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -159,3 +160,9 @@ finally:
     ):
         done = subprocess.run([sys.executable, "-c", script, *command], capture_output=True)
         assert done.returncode == 0, done.stderr
+
+
+def test_a_fitted_classifier_survives_pickling(run, photos):
+    classifier = fsz.Classifier(run().directory).fit(photos)
+    before = classifier.predict_proba(photos / "group0")
+    assert (pickle.loads(pickle.dumps(classifier)).predict_proba(photos / "group0") == before).all()

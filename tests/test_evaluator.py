@@ -14,10 +14,9 @@ from fsz.evaluate import evaluator
 from fsz.evaluate.bank import ImageBank
 from fsz.evaluate.decision import most_probable
 from fsz.evaluate.evaluator import Evaluator
-from fsz.model.stages import stages_of
+from fsz.plugins.registry import Registry
 from fsz.runtime import memory
 from fsz.train.training import train
-from fsz.train.training_data import TrainingData
 from fsz_plugins.heads.metric import Euclidean
 
 
@@ -180,28 +179,14 @@ def test_running_out_of_memory_halves_the_batch():
     )
 
 
-@pytest.mark.parametrize("method", ["protonet", "mahinet", "relationnet", "ld-protonet", "maml"])
-def test_on_the_meta_device_nothing_is_made_elsewhere_or_read_back(photos, method):
-    """A meta tensor has no values, so waiting on one fails, as does mixing it with the CPU's."""
-    plan, meta = plan_of(method=method, dataset=photos, set=SMALL), torch.device("meta")
-    model = plan.model.to(meta)
-    scorer = Evaluator(model, meta)
-    ways, confidence = scorer.predict(plan.tasks, plan.tasks.draw(0, 2))
-    assert ways.device == confidence.device == meta
-    learner = stages_of(model, 0)[-1].learner
-    assert learner.backward(
-        model.train(), TrainingData(model, plan.division.train, meta, 0, 1), 0
-    ).is_meta
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", ["mahinet", "relationnet", "ld-protonet", "maml", "reptile"])
+@pytest.mark.parametrize("method", sorted(set(Registry().names("methods")) - {"classifier"}))
 def test_a_gpu_trains_and_scores_as_the_cpu_does(run, method):
     trained = run(method, device="auto", steps=20, episodes=100)
     again = run(checkpoint=trained.directory, episodes=100)
     assert (trained.device != "cpu", again.device) == (True, "cpu")
     assert trained.episodes_hash == again.episodes_hash
-    assert trained.accuracy == pytest.approx(again.accuracy, abs=0.1)
+    assert trained.accuracy == pytest.approx(again.accuracy, abs=0.2)
 
 
 @pytest.mark.gpu

@@ -73,7 +73,9 @@ class Embedder:
 
     def __call__(self, rows: Rows) -> Tensor:
         def embed(part: slice) -> Tensor:
-            return self._encode(self.inputs(rows[part]))
+            features = self._encode(self.inputs(rows[part]))
+            # A class token is a view that would keep all the other tokens alive.
+            return features.contiguous() if features.ndim == 2 else features
 
         parts = [features for _, features in self.portions.of(len(rows), len(rows), embed)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -107,9 +107,11 @@ def pinned_description(variant: str) -> str:
 def loading_error(variant: str, error: Exception) -> fsz.InputError:
     """Only a failure to reach the hub is the network's fault."""
     cause = str(error).strip().partition("\n")[0].rstrip(".")
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    status = getattr(response, "status_code", None)
     library = type(error).__module__.partition(".")[0]
     if status in (401, 403, 404):
+        cause = f"the hub answered {status}"
         advice = (
             "huggingface.co lacks that file, or will not give it to you. Check the name, and for a "
             "gated model accept its terms and run `hf auth login`."
