@@ -42,7 +42,7 @@ def fake_gpu(free_bytes=8 << 30):
         for name, stand_in in stand_ins.items():
             stack.enter_context(mock.patch(name, stand_in))
         # It would log each error that `_release` passes over.
-        stack.enter_context(mock.patch("torch._subclasses.fake_tensor.log"))
+        stack.enter_context(mock.patch("torch._subclasses.fake_tensor.log.exception"))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(_NeverWaits())
         yield
