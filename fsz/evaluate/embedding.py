@@ -1,4 +1,4 @@
-"""From a store's rows to features on the device, with the host working ahead of it."""
+"""From a store's rows to features on the device."""
 
 from collections import defaultdict
 from collections.abc import Callable

@@ -176,18 +176,14 @@ class GradientSteps(fsz.Adapter):
 
         def loss(inputs: Weights) -> Weights:
             weights, own_task = _separated({name: inputs[name] for name in above_backbone}, task)
-            of_inputs = partial(self._loss, model, episode, own_task, inputs)
+            of_inputs = partial(self._loss, model, episode, own_task, features | inputs)
             return {"loss": under_weights(model, weights, of_inputs)}
 
         # Features that no weight of θ shaped need no gradient.
         varying = features if len(above_backbone) < len(theta) else {}
         if not (varying or above_backbone):
             return {}
-        value, to_inputs = with_pull_back(
-            lambda inputs: loss(features | inputs),
-            varying | above_backbone,
-            is_batched(episode.mask),
-        )
+        value, to_inputs = with_pull_back(loss, varying | above_backbone, is_batched(episode.mask))
         at_inputs = to_inputs({"loss": torch.ones_like(value["loss"])})
         at_features = {name: at_inputs.pop(name) for name in varying}
         return to_backbone(at_features) | at_inputs

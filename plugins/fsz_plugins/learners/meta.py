@@ -1,7 +1,7 @@
 """The outer loops of MAML (Finn et al. 2017) and Reptile (Nichol et al. 2018)."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -50,20 +50,12 @@ class _Meta(OnEpisodes):
         def work(rows: slice) -> Outcome:
             return self.of_episodes(model, episodes[rows], labels[rows])
 
-        size = self._portion_size(model, episodes, partial(work, slice(1)))
-        return (outcome for _, outcome in self._portions.of(len(episodes), size, work))
-
-    def _portion_size(
-        self, model: fsz.Model, episodes: fsz.Episodes, one_episode: Callable[[], Outcome]
-    ) -> int:
         assert isinstance(model.adapter, GradientSteps)
-        if not model.adapter.together(episodes):
-            return 1
-        if episodes.embedded:
-            return len(episodes)
-        if self._portions.limit == math.inf:
-            self._portions.limit = fsz.how_many_fit(one_episode, episodes.mask.device)
-        return len(episodes)
+        together = model.adapter.together(episodes)
+        if together and not episodes.embedded and self._portions.limit == math.inf:
+            self._portions.limit = fsz.how_many_fit(partial(work, slice(1)), episodes.mask.device)
+        size = len(episodes) if together else 1
+        return (outcome for _, outcome in self._portions.of(len(episodes), size, work))
 
     @cached_property
     def _portions(self) -> fsz.Portions:
