@@ -110,7 +110,9 @@ def trainer_of(plan):
 
     stage = stages_of(plan.model, 0)[-1]
     stage.model.to(plan.device)
-    return stage_cache.trainer_of(stage, plan)
+    trainer = stage_cache.trainer_of(stage, plan)
+    trainer.learner.start(trainer.model, trainer.data)
+    return trainer
 
 
 def score(evaluator, subset, shape, count):

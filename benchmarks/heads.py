@@ -25,7 +25,7 @@ HEADS = {
     "FEAT": {"name": "feat"},
     "Finetune": TUNED | {"steps": 200},
     "BDCSPN": {"name": "bd-cspn", "top": 0} | UNSHIFTED,
-    "LaplacianShot": {"name": "laplacian"} | UNSHIFTED,
+    "LaplacianShot": {"name": "laplacian", "softmax_over": "images"} | UNSHIFTED,
     "TIM": TUNED | {"steps": 50, "scale": 10, "entropy": 0.1, "marginal": 1},
     "PTMAP": {"name": "pt-map", "steps": 10, "centred": False},
     "TransductiveFinetuning": TUNED

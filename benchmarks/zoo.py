@@ -26,6 +26,7 @@ from heads import HEADS, SHOTS, head_of
 
 TRAINING_QUERIES, QUERIES, EPISODES, BATCH = 5, 15, 600, 128
 INNER = {"steps": 3, "test_steps": 3, "lr": 0.1, "clip": 0, "statistics": "batch"}
+INNER |= {"head_lr": 0, "temperature": 1, "views": False}
 LEARN2LEARN = ("maml", "fomaml", "meta-sgd", "anil", "reptile")
 EASYFSL = {
     "protonet": "PrototypicalNetworks",
@@ -47,9 +48,12 @@ def planned(method, ways, size, meta_batch):
     """The method with its peer's hyperparameters, training on episodes of these ways."""
     settings = {}
     if method in LEARN2LEARN:
-        settings = {"adapter": INNER, "head.start": "zero", "train.episodes": meta_batch}
+        settings = {"adapter": INNER, "transforms": [], "train.episodes": meta_batch}
+        settings["head"] = {"name": "learned-linear", "ways": ways}
     elif (name := EASYFSL.get(method)) in HEADS:
         settings = {"head": head_of(name, ways)}
+    if method == "relationnet":
+        settings["backbone"] = {"pooled": 2, "unpadded": 2}
     if "train" in stages_of(method):
         queries = 1 if method == "reptile" else TRAINING_QUERIES
         settings["train"] = {"ways": ways, "shots": SHOTS, "queries": queries, "augment": 0}

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsz.data.source import PHOTOS
 from fsz.model.model import Model
 from fsz.model.parts import Context, Episodes
 from fsz.model.recipe import method_settings
@@ -41,7 +42,9 @@ class Subject:
 
     def build(self, seed: int) -> Model:
         """In float64, and away from any zeros that it starts with, which would hide faults."""
-        context = Context((3, self.side, self.side), tuple("abcd"), tuple("xyz"))
+        context = Context(
+            (3, self.side, self.side), tuple("abcd"), tuple("xyz"), augmentation=PHOTOS
+        )
         model = Model(self.method, self.settings, context, seed).double()
         generator = torch.Generator().manual_seed(seed)
         with torch.no_grad():

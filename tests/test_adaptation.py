@@ -18,6 +18,7 @@ import fsz
 from conftest import SMALL
 from fsz import testing
 from fsz_plugins import inner_pass
+from fsz_plugins.episode_passes import view
 from fsz_plugins.gradient_steps import GradientSteps
 from fsz_plugins.learners.meta import Maml, Reptile
 
@@ -35,14 +36,15 @@ def subject_of(method="maml", **adapter):
     return testing.Subject(method, budget="paper", set=SMALL | {"adapter": {"steps": 3} | adapter})
 
 
+def one_draw(subject, episodes):
+    return SimpleNamespace(episodes=lambda *_: (episodes, subject.labels()[: len(episodes)]))
+
+
 def plain_network(model):
-    """The same weights as ordinary layers, with the head at zero."""
+    """The same weights as ordinary layers."""
     blocks = copy.deepcopy(model.backbone.blocks)
     layers = [layer for b in blocks for layer in (b.conv, b.norm, b.activation, b.pool)]
-    head = nn.Linear(model.context.dim, 4).double()
-    nn.init.zeros_(head.weight)
-    nn.init.zeros_(head.bias)
-    return nn.Sequential(*layers, nn.Flatten(), head).train()
+    return nn.Sequential(*layers, nn.Flatten(), copy.deepcopy(model.head.layer)).train()
 
 
 @pytest.mark.parametrize("order", [1, 2])
@@ -59,12 +61,12 @@ def test_adapted_weights_and_meta_gradient_match_learn2learn(l2l, order):
     expected.backward()
 
     adapted = [weight[0] for weight in model.adapter.adapted_weights(model, episode).values()]
-    assert_close(adapted, list(learner.parameters())[:-2])
+    assert_close(adapted, list(learner.parameters()))
     assert not torch.allclose(adapted[0], next(model.parameters()))
     loss = model.loss(episode, labels)
     loss.backward()
     assert_close(loss, expected)
-    assert_close([w.grad for w in model.parameters()], [w.grad for w in maml.parameters()][:-2])
+    assert_close([w.grad for w in model.parameters()], [w.grad for w in maml.parameters()])
 
 
 @pytest.mark.parametrize("statistics", ["support", "running"])
@@ -81,7 +83,7 @@ def test_conv4s_shortcuts_equal_the_general_handling_of_batchnorm(statistics):
 
 
 def test_reptile_steps_towards_weights_trained_by_plain_sgd():
-    subject = subject_of("reptile")
+    subject = subject_of("reptile", optimizer="sgd", lr=0.1, batch_shots=0)
     model, episodes = subject.model(), subject.episodes()
     moved = []
     for support, labels in zip(episodes.support, episodes.support_labels(), strict=True):
@@ -91,10 +93,80 @@ def test_reptile_steps_towards_weights_trained_by_plain_sgd():
             optimizer.zero_grad()
             F.cross_entropy(network(support.flatten(0, 1)), labels).backward()
             optimizer.step()
-        moved.append(list(network.parameters())[:-2])
-    Reptile().backward(model, SimpleNamespace(episodes=lambda *_: (episodes, subject.labels())), 0)
+        moved.append(list(network.parameters()))
+    Reptile().backward(model, one_draw(subject, episodes), 0)
     for weight, first, second in zip(model.parameters(), *moved, strict=True):
         assert_close(weight.grad, weight - (first + second) / 2)
+
+
+def test_the_papers_reptile_takes_adam_steps_on_minibatches_and_keeps_adams_state():
+    subject = subject_of("reptile", batch_shots=2)
+    model = subject.model()
+    network = plain_network(model)
+    adam = torch.optim.Adam(network.parameters(), 1e-3, betas=(0.0, 0.999))
+    for seed in (0, 1):
+        episode = subject.episodes(seed)[:1]
+        network.load_state_dict(plain_network(model).state_dict())
+        for shots in ([0, 1], [2, 0], [1, 2]):
+            adam.zero_grad()
+            logits = network(episode.support[0][:, shots].flatten(0, 1))
+            F.cross_entropy(logits, torch.arange(4).repeat_interleave(2)).backward()
+            adam.step()
+        model.zero_grad()
+        Reptile().backward(model, one_draw(subject, episode), 0)
+        for weight, adapted in zip(model.parameters(), network.parameters(), strict=True):
+            assert_close(weight.grad, weight - adapted)
+
+
+@pytest.mark.parametrize("method", ["reptile", "meta-sgd", "anil"])
+def test_the_papers_forms_pass_the_conformance_checks(method):
+    assert testing.failures(method, budget="paper", set=SMALL | {"adapter.test_steps": 2}) == {}
+
+
+def test_a_meta_learned_head_takes_fewer_ways_and_refuses_more(run):
+    small = {"train": {"episodes": 1, "validations": 1, "val_episodes": 2}, "adapter.steps": 1}
+    trained = run("maml", small, budget="paper", steps=1, episodes=2)
+    assert run(checkpoint=trained.directory, ways=2, episodes=2).ways == 2
+    with pytest.raises(fsz.InputError, match=r"head\.ways=4"):
+        run(checkpoint=trained.directory, ways=4, episodes=2)
+
+
+def test_a_head_of_zeros_is_not_tested_with_steps_that_it_never_trained(run):
+    settings = {"head.start": "zero", "adapter": {"steps": 1, "test_steps": 3}}
+    with pytest.raises(fsz.InputError, match=r"adapter\.steps=2"):
+        run("maml", settings)
+
+
+def test_fine_tuning_starts_as_simpleshot_and_steps_on_other_views():
+    subject = testing.Subject("finetune", set=SMALL | {"adapter": {"lr": 1e-12, "steps": 2}})
+    model, episode = subject.model(), subject.episodes()[:1]
+
+    def unit(images):
+        return F.normalize(model.embed(images) - model.transforms["center"].mean)
+
+    shots, labels = episode.support[0].flatten(0, 1), episode.support_labels()[0]
+    centres = unit(shots).view(4, 3, -1).mean(1)
+    weights = [
+        w.detach().requires_grad_() for w in (7.5 * centres, -3.75 * centres.square().sum(1))
+    ]
+    for images in (shots, shots.flip(3)):
+        loss = 2.5**2 * F.cross_entropy(F.linear(unit(images), *weights) / 2.5, labels)
+        slopes = torch.autograd.grad(loss, weights)
+        weights = [weight - 4 * slope for weight, slope in zip(weights, slopes, strict=True)]
+        weights = [weight.detach().requires_grad_() for weight in weights]
+    expected = F.linear(unit(episode.query[0]), *weights).log_softmax(1)
+    assert_close(subject.scores(episode, model)[0], expected)
+
+
+def test_characters_are_shifted_and_never_mirrored():
+    image = torch.zeros(1, 1, 1, 1, 28, 28)
+    image[..., 10, 5] = 1
+    episode = fsz.Episodes(image, torch.ones(1, 1, 1, dtype=torch.bool), image[0], image, 1)
+    places = [
+        view(episode, fsz.CHARACTERS, step).support.nonzero()[0, -2:].tolist() for step in range(3)
+    ]
+    assert places == [[10, 5], [11, 6], [9, 4]]
+    assert view(episode, fsz.Augmentation(), 1).support.equal(image)
 
 
 @pytest.mark.parametrize("statistics", ["support", "running", "batch"])
@@ -103,7 +175,7 @@ def test_episodes_adapt_together_as_they_do_one_by_one(monkeypatch, method, stat
     subject = subject_of(method, statistics=statistics)
     episodes, outcomes = subject.episodes(), []
     episodes.mask[0, 1, 2] = False
-    data = SimpleNamespace(episodes=lambda *_: (episodes, subject.labels()))
+    data = one_draw(subject, episodes)
     for together in (False, True):
         monkeypatch.setattr(GradientSteps, "together", lambda *_, answer=together: answer)
         model = subject.model()
@@ -151,7 +223,10 @@ def test_adapting_a_resnet_lowers_its_support_loss(backbone):
     narrow = narrow or {"backbone.pretrained": False}
 
     def support_loss(steps):
-        adapter = {"adapter": {"steps": steps, "lr": 0.01}}
+        adapter = {
+            "adapter": {"steps": steps, "lr": 0.01},
+            "head": {"name": "linear", "start": "zero"},
+        }
         subject = testing.Subject("fomaml", backbone=backbone, budget="paper", set=narrow | adapter)
         episode = subject.episodes()[:1]
         episode = replace(episode, query=episode.support.flatten(1, 2))

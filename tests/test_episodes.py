@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import fsz
-from conftest import features
+from conftest import features, plan_of
 from fsz.data.episodes import EpisodeSampler, Shape
 from fsz.data.loading import DataRequest, load_dataset
 
@@ -25,6 +25,7 @@ def samplers(draw):
     shots, queries = draw(st.integers(1, 3)), draw(st.integers(1, 4))
     sizes = draw(st.lists(st.integers(shots + queries, 15), min_size=2, max_size=9))
     imbalance = draw(st.sampled_from([None, None, 0.01, 2.0]))
+    sizes[0] += bool(imbalance)
     shape = Shape(draw(st.integers(2, len(sizes))), shots, queries, imbalance=imbalance)
     return sampler_of(subset_of(sizes), shape, draw(st.integers(0, 2**40)))
 
@@ -65,6 +66,16 @@ def test_ways_can_come_from_one_coarse_class():
     assert set(coarse[:, 0]) == {0, 1, 2}
     with pytest.raises(fsz.InputError, match="No coarse class"):
         sampler_of(subset, Shape(5, 1, 1, within_coarse=True), 0)
+
+
+def test_imbalance_needs_room_and_gets_it_by_default():
+    options = {"dataset": features(6, 20), "split": "all", "imbalance": 2}
+    tasks = plan_of(**options).tasks
+    counts = [np.bincount(labels, minlength=5) for labels in tasks.draw(0, 200).labels]
+    assert tasks.queries == 5
+    assert np.std(counts) > 2.5
+    with pytest.raises(fsz.ImpossibleTaskError, match="could not change its share"):
+        plan_of(queries=15, **options)
 
 
 def test_imbalanced_shares_follow_the_dirichlet_distribution():

@@ -243,3 +243,13 @@ def test_rotating_roles_keeps_labels_and_never_puts_a_query_in_its_support(shots
     assert (turned.query[..., 0] // (shots + queries) % 3 == labels).all()
     for support, asked in zip(turned.support, turned.query, strict=True):
         assert not set(asked.flatten().tolist()) & set(support.flatten().tolist())
+
+
+def test_transforms_follow_the_pooling_when_a_prototype_builder_takes_maps():
+    subjects = [
+        testing.Subject("simpleshot", prototypes=builder, set={"backbone.width": 8})
+        for builder in ("mean", "local-descriptor")
+    ]
+    episodes = subjects[0].episodes()
+    episodes = replace(episodes, support=episodes.support[:, :, :1], mask=episodes.mask[:, :, :1])
+    assert_close(*(subject.scores(episodes) for subject in subjects))

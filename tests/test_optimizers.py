@@ -54,3 +54,8 @@ def test_a_schedule_sets_each_steps_rate(photos, schedule, expected):
     optimizers = Optimizers(learner, plan_of(dataset=photos).model)
     optimizers.step(25)
     assert optimizers.all[1].param_groups[0]["lr"] == pytest.approx(0.5 * expected[2])
+
+
+def test_drops_scale_the_schedule_from_their_share_of_the_steps():
+    learner = fsz.Learner(steps=10, schedule="constant", drops=((0.8, 0.01), (0.5, 0.1)))
+    assert [rate(learner, step) for step in range(10)] == [1] * 5 + [0.1] * 3 + [0.01] * 2

@@ -41,6 +41,9 @@ def episode_on_disk(checkpoint, photos):
         ("relationnet", {}),
         ("ld-protonet+hierarchy", {}),
         ("finetune", {}),
+        ("rfs", {}),
+        ("frn", {}),
+        ("deepbdc", {}),
     ],
 )
 def test_evaluation_prediction_and_onnx_agree(run, cli, photos, method, settings):

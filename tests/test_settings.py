@@ -56,10 +56,10 @@ def test_config_has_the_dataset_a_stages_head_and_the_precision_used(run):
     second = run("baseline++", {"dataset.flip": True, "pretrain.head.scale": 2})
     used = "bfloat16" if has_fast_bfloat16(torch.device("cpu")) else "float32"
     assert (first.config["dataset.flip"], first.config["pretrain.precision"]) == (True, used)
-    assert [result.config["pretrain.head.scale"] for result in (first, second)] == [20, 2]
+    assert [result.config["pretrain.head.scale"] for result in (first, second)] == [10, 2]
     assert second.stages[0].losses != first.stages[0].losses
     stored = json.loads((second.directory / "result.json").read_text())["settings"]
-    assert stored["stages"]["pretrain"]["head"]["options"] == {"scale": 2}
+    assert stored["stages"]["pretrain"]["head"]["options"] == {"scale": 2, "lengths": False}
     assert run("baseline++", second.config).stages[0].losses == second.stages[0].losses
 
 
@@ -182,6 +182,7 @@ def test_a_rows_table_for_a_dataset_holds_there_alone():
         return method_settings(Registry(), parsed).config()["train.steps"]
 
     omniglot = {"dataset": "mcfs-omniglot"}
-    assert steps("protonet+hierarchy", **omniglot) < steps("protonet") == steps("r2d2", **omniglot)
+    assert steps("protonet+hierarchy", **omniglot) < steps("protonet")
+    assert steps("ld-protonet", **omniglot) == steps("protonet")
     assert steps("protonet", budget="paper", **omniglot) == steps("protonet", budget="paper")
     assert steps("protonet", steps=7, **omniglot) == 7

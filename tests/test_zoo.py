@@ -1,5 +1,6 @@
 """The standard baselines against EasyFSL, or against their definitions where it has none."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -7,20 +8,20 @@ import pytest
 import torch
 from easyfsl import methods as peer
 from easyfsl.modules.attention_modules import MultiHeadAttention
-from sklearn.linear_model import Ridge as RidgeRegression
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 import fsz
-from conftest import SMALL, features, plan_of
+from conftest import SMALL, features, plan_of, same_weights
 from fsz import testing
 from fsz.evaluate.evaluator import Evaluator
+from fsz.model.stages import stages_of
+from fsz.train.stage_cache import trainer_of
+from fsz.train.trainer import Trainer
 from fsz_plugins import prototypes
 from fsz_plugins.heads.dn4 import Dn4
-from fsz_plugins.heads.pt_map import PtMap
-from fsz_plugins.heads.ridge import Ridge
-from fsz_plugins.heads.tuned import Tuned
-from test_equations import DIM, MAP, episode, randomised, table
+from fsz_plugins.heads.feat import Feat
+from test_equations import CONTEXT, MAP, episode, randomised, table
 
 TUNED = {"name": "tuned", "lr": 1e-2, "steps": 30}
 STEPS = {"fine_tuning_lr": 1e-2, "fine_tuning_steps": 30}
@@ -37,7 +38,7 @@ PAIRS = {
     ),
     "bd-cspn": ({"name": "bd-cspn", "top": 0} | UNSHIFTED, [], peer.BDCSPN),
     "laplacianshot": (
-        {"name": "laplacian"} | UNSHIFTED,
+        {"name": "laplacian", "softmax_over": "images"} | UNSHIFTED,
         ["l2"],
         lambda: peer.LaplacianShot(feature_normalization=2),
     ),
@@ -107,54 +108,48 @@ def test_feat_agrees_with_easyfsl_on_the_same_weights():
     assert agreement(plan.model, peer.FEAT(attention_module=attention), plan) >= 0.995
 
 
-@pytest.mark.parametrize("metric", ["cosine", "euclidean", "squared"])
-def test_the_written_out_gradient_is_autograds(metric):
-    query, classes, task = episode([2, 4, 3], prototypes.Mean())
-    support = torch.stack([shot for shots in classes for shot in shots])
-    labels = torch.tensor([way for way, shots in enumerate(classes) for _ in shots])
-    centres = task.slots[0, :, 0].clone().requires_grad_()
-
-    def logits(points):
-        if metric == "cosine":
-            return 0.7 * F.normalize(points) @ F.normalize(centres).T
-        return -0.7 * torch.cdist(points, centres) ** (2 if metric == "squared" else 1)
-
-    optimizer = torch.optim.Adam([centres], 0.05)
-    for _ in range(8):
-        p = logits(query[0]).softmax(1)
-        conditional, marginal = -(p * p.log()).sum(1).mean(), -(p.mean(0) * p.mean(0).log()).sum()
-        optimizer.zero_grad()
-        (
-            0.5 * F.cross_entropy(logits(support), labels) + 0.3 * conditional - 0.9 * marginal
-        ).backward()
-        optimizer.step()
-    assert_close(Tuned(metric, 0.7, 8, 0.05, 0.5, 0.3, 0.9)(query, task)[0], logits(query[0]))
+def test_feats_contrastive_term_compares_images_with_their_class_adapted_on_its_own():
+    query, classes, task = episode([2, 1, 3], prototypes.Mean())
+    head, labels = randomised(Feat(CONTEXT, 2, 0.5, 8)), torch.tensor([[0, 2, 1, 2]])
+    groups = [torch.stack([*own, *query[labels == way]]) for way, own in enumerate(classes)]
+    centres = torch.cat([head.adapt(group[None]).mean(1) for group in groups])
+    owners = torch.tensor([way for way, group in enumerate(groups) for _ in group])
+    contrast = F.cross_entropy(-(torch.cdist(torch.cat(groups), centres) ** 2) / 8, owners)
+    logits = head(query, task)
+    expected = F.cross_entropy(logits[0], labels[0]) + 0.5 * contrast
+    assert_close(head.loss(logits, labels, query, task), expected)
 
 
-@pytest.mark.parametrize("shots", [[2, 1, 3], [DIM, 9, 2]])
-def test_r2d2_is_ridge_regression(shots):
-    query, classes, task = episode(shots, prototypes.All())
-    support = torch.stack([shot for each in classes for shot in each])
-    targets = np.repeat(np.eye(3), shots, 0)
-    expected = RidgeRegression(1.0, fit_intercept=False).fit(support, targets).predict(query[0])
-    assert_close(Ridge(1.0, 1.0).double()(query, task)[0], torch.from_numpy(expected))
+@pytest.mark.parametrize("reborn", [False, True])
+def test_distillation_imitates_the_last_stages_model(photos, reborn):
+    settings = SMALL | {"distil": {"reborn": reborn, "batch": 6, "imitation": 0.3, "augment": 0}}
+    plan = plan_of(method="rfs", dataset=photos, set=settings)
+    trainer = trainer_of(stages_of(plan.model, 0)[1], plan)
+    student, data = trainer.model, trainer.data
+    teacher = copy.deepcopy(student).eval()
+    trainer.learner.start(student, data)
+    assert same_weights(student.state_dict(), teacher.state_dict()) != reborn
+
+    images, labels = data.inputs(data.batch(0, 6)), data.labels(data.batch(0, 6))
+    own, taught = (m.head.linear(m.embed(images)) for m in (student.train(), teacher))
+    p, q = (taught / 4).softmax(1), (own / 4).softmax(1)
+    expected = 0.7 * F.cross_entropy(own, labels) + 0.3 * 16 * (p * (p / q).log()).sum(1).mean()
+    assert_close(trainer.learner.backward(student, data, 0), expected)
 
 
-def test_pt_map_is_its_papers_algorithm():
-    query, classes, task = episode([2, 4, 3], prototypes.Mean())
-    support = torch.stack([shot for shots in classes for shot in shots])
-    support, points = (F.normalize(each - each.mean(0)) for each in (support, query[0]))
-    known = torch.eye(3).double().repeat_interleave(torch.tensor([2, 4, 3]), 0)
-    centres = known.T @ support / known.sum(0)[:, None]
-    for _ in range(6):
-        plan = (-2 * torch.cdist(points, centres) ** 2).exp()
-        for _ in range(200):
-            plan = plan / plan.sum(0) * len(points) / 3
-            plan = plan / plan.sum(1, keepdim=True)
-        shares = torch.cat([known, plan])
-        means = shares.T @ torch.cat([support, points]) / shares.sum(0)[:, None]
-        centres = centres + 0.2 * (means - centres)
-    assert_close(PtMap(2, 0.2, 5, 200)(query, task)[0].softmax(1), plan)
+def test_the_teacher_has_the_classifier_that_pretraining_left(run, monkeypatch):
+    heads, finish = [], Trainer.run
+
+    def spy(trainer):
+        heads.append(trainer.model.head.linear.weight.clone())
+        record = finish(trainer)
+        heads.append(trainer.model.head.linear.weight.clone())
+        return record
+
+    monkeypatch.setattr(Trainer, "run", spy)
+    run("rfs", episodes=2)
+    assert heads[1].equal(heads[2])
+    assert not heads[0].equal(heads[1])
 
 
 def test_dn4_sums_the_nearest_descriptors():
@@ -183,9 +178,20 @@ def test_anil_leaves_the_backbone_and_meta_sgd_learns_its_rates():
     assert model.adapter.adapted_weights(model, episodes)[name][0].equal(model.get_parameter(name))
 
 
+@pytest.mark.parametrize(
+    ("budget", "rate"), [("quick", "task:weight"), ("paper", "head/layer/weight")]
+)
+def test_meta_sgd_learns_rates_for_its_classifier(budget, rate):
+    subject = testing.Subject("meta-sgd", budget=budget, set=SMALL)
+    model = subject.model()
+    model.loss(subject.episodes(), subject.labels()).backward()
+    assert model.adapter.rates[rate].shape[-1] == model.context.dim
+    assert model.adapter.rates[rate].grad.abs().sum() > 0
+
+
 def test_transductive_fine_tuning_sharpens_the_queries():
     def entropy(weight):
-        adapter = {"entropy": weight, "clip": 0, "lr": 1e-3}
+        adapter = {"entropy": weight, "clip": 0, "lr": 1e-3, "head_lr": 0, "optimizer": "sgd"}
         subject = testing.Subject(
             "transductive-finetune", set=SMALL | {"adapter": adapter, "head.scale": 50}
         )

@@ -98,8 +98,9 @@ def compare(
     """Run a grid. `methods` is a list of names or of option tables, or the path of a TOML grid.
 
     `options` are a run's, with lists for `ways` and `shots`, and those of a grid: `shapes`,
-    `train_seeds`, `baseline` and `title`. `watch` is called whenever a cell ends. `ray` is the
-    address of a Ray cluster, or "local"; each of its tasks then takes `gpu_share` of a GPU.
+    `datasets`, `imbalances`, `train_seeds`, `baseline` and `title`. `watch` is called whenever a
+    cell ends. `ray` is the address of a Ray cluster, or "local"; each of its tasks then takes
+    `gpu_share` of a GPU.
     """
     grid = expand_grid(methods, options)
     comparison = Comparison(
@@ -151,7 +152,7 @@ def _on_ray(comparison: Comparison, address: str, gpu_share: float) -> Iterator[
     save_outline(directory, comparison.outline)
     stored = (load_result(path.parent) for path in directory.glob(f"*/{RESULT}"))
     work = partial(_work, finished={result.directory.name for result in stored if is_whole(result)})
-    by_model = itertools.groupby(comparison.jobs, lambda job: (job.label, job.options.train_seed))
+    by_model = itertools.groupby(comparison.jobs, _model_of)
     groups = [list(jobs) for _, jobs in by_model]
     cells = [[job.options for job in jobs] for jobs in groups]
     share = 0 if cells[0][0].device == "cpu" else gpu_share
@@ -160,6 +161,10 @@ def _on_ray(comparison: Comparison, address: str, gpu_share: float) -> Iterator[
             parcel = answer if isinstance(answer, FszError) else answer[number]
             job.end(parcel if isinstance(parcel, FszError) else _received(parcel, directory))
             yield job
+
+
+def _model_of(job: Job) -> tuple[str, int, int]:
+    return job.label, id(job.options.dataset), job.options.train_seed
 
 
 def _work(cells: Sequence[RunOptions], finished: set[str]) -> list[Parcel | FszError]:

@@ -103,7 +103,10 @@ def compare(
 
 def _shape(job: "Job") -> str:
     sides = ((job.options.ways, "way"), (job.options.shots, "shot"))
-    return " ".join(f"{count}-{unit}" for count, unit in sides if count) or "default episodes"
+    shape = " ".join(f"{count}-{unit}" for count, unit in sides if count) or "default episodes"
+    dataset, imbalance = job.options.dataset, job.options.imbalance
+    shape = f"{Path(dataset).name}, {shape}" if dataset else shape
+    return f"{shape}, imbalance {imbalance:g}" if imbalance else shape
 
 
 def _cause(job: "Job") -> str:
@@ -113,7 +116,9 @@ def _cause(job: "Job") -> str:
 def _as_json(job: "Job") -> dict[str, Any]:
     if job.result:
         return {"status": "done", **job.result.model_dump(mode="json")}
-    cell = {name: getattr(job.options, name) for name in ("label", "ways", "shots", "train_seed")}
+    names = ("label", "ways", "shots", "imbalance", "train_seed")
+    cell = {name: getattr(job.options, name) for name in names}
+    cell["dataset"] = job.options.dataset and str(job.options.dataset)
     return {
         "status": "failed" if job.error else "N/A",
         **cell,
@@ -129,8 +134,9 @@ def _so_far(comparison: "Comparison") -> Table:
             marked = " (transductive)" * job.result.transductive
             text = f"{job.result.accuracy:.2f} ± {job.result.interval[0]:.2f}{marked}"
         cells[job.label][_shape(job)].append(text)
-    rows = ([label, *map("\n".join, row.values())] for label, row in cells.items())
-    return table(["Method", *next(iter(cells.values()))], rows)
+    shapes = dict.fromkeys(map(_shape, comparison.jobs))
+    rows = ([label, *("\n".join(row[shape]) for shape in shapes)] for label, row in cells.items())
+    return table(["Method", *shapes], rows)
 
 
 def _print_tables(comparison: "Comparison") -> None:

@@ -37,8 +37,10 @@ def _print_result(result: "Result") -> None:
     else:
         scope = f"no retraining. The run used {result.distinct_images:,} distinct images"
     line(f"± is a {meaning}. It covers {scope}.", "dim")
-    if result.published:
-        line(f"Published: {result.published.accuracy:.2f}% ({result.published.source})")
+    if published := result.published:
+        line(f"Published: {published.accuracy:.2f}% ({published.source})")
+        if published.differences:
+            line(f"Unlike that procedure, this run has {', '.join(published.differences)}.", "dim")
     for note in result.notes:
         line(note)
     seconds = result.seconds

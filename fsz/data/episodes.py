@@ -174,6 +174,11 @@ def _require_fit(subset: Subset, shape: Shape) -> None:
             f"these classes of {where} have fewer: {listed(small)}. "
             + " ".join(advice + subset.dataset.reading.problems())
         )
+    if shape.imbalance and subset.counts.max() == needed:
+        raise ImpossibleTaskError(
+            f"Each class of {where} has only {shape.queries} images besides its shots, so "
+            "--imbalance could not change its share. Lower --queries or --shots."
+        )
     if shape.ways * needed > LARGEST_EPISODE:
         raise ImpossibleTaskError(
             f"An episode holds at most {LARGEST_EPISODE:,} images. Ask for fewer."

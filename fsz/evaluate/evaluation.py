@@ -93,6 +93,8 @@ def _notes(plan: Plan, checkpoint: Checkpoint) -> list[str]:
     model, notes = checkpoint.model, plan.dataset.reading.remarks()
     if dropped := plan.division.dropped:
         notes.append(f"Left out classes too small for an episode: {listed(dropped, 4)}.")
+    if source := checkpoint.history.schedule_of:
+        notes.append(f"The paper budget of {model.method} is the schedule of {source}.")
     if untrained := model.untrained(checkpoint.history.trained):
         notes.append(f"Never trained: {listed(untrained)}.")
     if pretraining := model.backbone.pretraining:

@@ -31,6 +31,7 @@ class History(BaseModel):
     label: str
     recipe_key: str
     budget: str
+    schedule_of: str | None = None
     train_seed: int
     protocol: str
     holds_out: Literal["classes", "images"]

@@ -13,6 +13,8 @@ from fsz.settings.limits import Count, Repeats, Steps
 if TYPE_CHECKING:
     from fsz.train.training_data import TrainingData
 
+Share = Annotated[float, Field(ge=0, le=1)]
+
 
 @dataclass(kw_only=True)
 class Learner:
@@ -39,6 +41,8 @@ class Learner:
     schedule: Literal["triangle", "linear", "cosine", "halving", "constant"] = "triangle"
     """`triangle` is `linear` decay after a warm-up over 5% of the steps."""
     halve_every: Annotated[Steps, Field(ge=1)] = 10_000
+    drops: tuple[tuple[Share, Share], ...] = ()
+    """Pairs (a, b): once the share a of the steps is done, the rate is b times the schedule's."""
     clip: NonNegativeFloat = 0.0
     """The largest gradient norm. 0 does not clip."""
     accumulate: Count = 1

@@ -84,7 +84,9 @@ class ModelLoader:
                     f"{list(input_shape)}. Give it features like those that it trained on."
                 )
             return self.checkpoint.model
-        classes = tuple(info.name for info in train.classes) if train else ()
-        context = Context(input_shape, classes, train.coarse_names if train else ())
+        context = Context(input_shape, (), ())
+        if train:
+            classes, how = tuple(info.name for info in train.classes), train.dataset.augmentation
+            context = Context(input_shape, classes, train.coarse_names, augmentation=how)
         method, seed = self.options.method or "", self.options.train_seed
         return Model(method, self.settings, context, seed)

@@ -87,10 +87,11 @@ class Model(nn.Module):
     def _refuse_misfits(self) -> None:
         if not self.needs_maps:
             return
-        who = f"The {self.declaring('needs_maps')[0]} of {self.method} needs feature maps"
+        needing = "head" if self.head.needs_maps else self.declaring("needs_maps")[0]
+        who = f"The {needing} of {self.method} needs feature maps"
         if not self.context.map_shape:
             raise InputError(f"{who}, and the backbone gives vectors. Choose another of either.")
-        if self.transforms:
+        if self.transforms and self.head.needs_maps:
             raise InputError(f"{who}, and transforms take vectors. Pass --set transforms=none.")
 
     @property
@@ -135,7 +136,7 @@ class Model(nn.Module):
 
     def prepare(self, episodes: Episodes) -> Task:
         """The task of embedded episodes. Their queries play no part."""
-        support, mask = self._transformed(episodes.support), episodes.mask
+        support, mask = self._entering(episodes.support), episodes.mask
         slots, slot_mask = self.prototypes(support, mask) if self.prototypes else (support, mask)
         task = Task(support, mask, slots, slot_mask, episodes.coarse, episodes.coarse_count)
         if not any(part.needs_maps for part in (self.head, *self.wrappers.values())):
@@ -147,17 +148,19 @@ class Model(nn.Module):
         holds_maps = self.needs_maps and task.support.ndim > 4
         if part.needs_maps or not holds_maps:
             return task
-        pool = self.backbone.pool
-        return replace(task, support=pool(task.support), slots=pool(task.slots))
+        return replace(task, support=self._pooled(task.support), slots=self._pooled(task.slots))
+
+    def _pooled(self, maps: Tensor) -> Tensor:
+        return self._transformed(self.backbone.pool(maps))
 
     def _inputs_for(self, part: nn.Module, query: Tensor, task: Task) -> tuple[Tensor, Task]:
         if self.needs_maps and not part.needs_maps:
-            query = self.backbone.pool(query)
+            query = self._pooled(query)
         return query, self.task_for(part, task)
 
     def score(self, query: Tensor, task: Task) -> Tensor:
         """Query features `[E, Q, *F]` to logits `[E, Q, W]`."""
-        query = self._transformed(query)
+        query = self._entering(query)
         logits = self.head(*self._inputs_for(self.head, query, task))
         for wrapper in self.wrappers.values():
             logits = wrapper(logits, *self._inputs_for(wrapper, query, task))
@@ -165,7 +168,7 @@ class Model(nn.Module):
 
     def criterion(self, query: Tensor, task: Task, labels: Tensor) -> Tensor:
         """The loss of the head and of its wrappers."""
-        query = self._transformed(query)
+        query = self._entering(query)
         inputs = self._inputs_for(self.head, query, task)
         logits = self.head(*inputs)
         loss = self.head.loss(logits, labels, *inputs)
@@ -197,6 +200,10 @@ class Model(nn.Module):
             return self.adapter.loss(self, episodes, labels)
         episodes = self.embedded(episodes)
         return self.criterion(episodes.query, self.prepare(episodes), labels)
+
+    def _entering(self, features: Tensor) -> Tensor:
+        """Transforms take vectors, so they wait for maps to be pooled."""
+        return features if self.needs_maps else self._transformed(features)
 
     def _transformed(self, features: Tensor) -> Tensor:
         for transform in self.transforms.values():

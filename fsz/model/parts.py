@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
+from fsz.data.source import Augmentation
 from fsz.model.operations import IGNORED, cross_entropy
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Context:
     """`[C, H, W]` of the backbone's feature maps. Empty for the backbone itself."""
     dim: int = 0
     """The length of the backbone's feature vectors. Zero for the backbone itself."""
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    """The changes that keep an image in its class, as the training data declares them."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +146,7 @@ class Transform(Part):
         raise NotImplementedError
 
     def fit(self, features: Tensor) -> None:
-        """Set buffers from features `[N, D]` of the training classes."""
+        """Set buffers from features `[N, D]` of the training classes, whenever a model trains."""
 
 
 class Prototypes(Part):

@@ -23,17 +23,15 @@ _KIND_OF_SINGLE = {
 }
 _LISTS = ("transforms", "wrappers", "stages")
 _NOT_PARTS = ("dataset", "protocol")
-_NOT_SETTINGS = ("summary", "citation", "published", "extends", "quick", "paper", "on")
+_NOT_SETTINGS = ("summary", "citation", "published", "measured", "extends", "quick", "paper", "on")
+_SCHEDULE_OF = "schedule_of"
 
 
 def method_settings(registry: Registry, options: RunOptions) -> Settings:
     """Lay over each other: the defaults, each row of the method's lineage, and the overrides."""
     base, *added_wrappers = _split_name(registry, options.method or "")
-    table = {key: registry.default(key) for key in ("backbone", "prototypes")}
-    for row in _lineage(registry, base):
-        for layer in _layers(registry, base, row, options):
-            table = _laid_over(table, layer)
-    table = _filled_in(_laid_over(table, _for_the_dataset(registry, base, options)), options)
+    table = _filled_in(_method_table(registry, base, options), options)
+    table.pop(_SCHEDULE_OF, None)
     for wrapper in added_wrappers:
         if wrapper in _names(table, "wrappers"):
             raise InputError(f"{base} already has the wrapper '{wrapper}'. Leave out +{wrapper}.")
@@ -46,6 +44,23 @@ def method_settings(registry: Registry, options: RunOptions) -> Settings:
             if stage in table and "steps" not in as_table(overrides.get(stage)):
                 table = overlay(table, {stage: {"steps": options.steps}})
     return _Resolver(registry, table, overrides).settings()
+
+
+def schedule_of(registry: Registry, options: RunOptions) -> str | None:
+    """Whose training schedule the method's rows name under these options."""
+    base = _split_name(registry, options.method or "")[0]
+    return _method_table(registry, base, options).get(_SCHEDULE_OF)
+
+
+def _method_table(registry: Registry, method: str, options: RunOptions) -> Table:
+    rows = _lineage(registry, method)
+    layers = [layer for row in rows for layer in _layers(registry, method, row, options)]
+    table = {key: registry.default(key) for key in ("backbone", "prototypes")}
+    for layer in (*layers, _for_the_dataset(registry, method, options)):
+        table = _laid_over(table, layer)
+        if _SCHEDULE_OF not in layer and layer.keys() & {"stages", *_names(table, "stages")}:
+            table.pop(_SCHEDULE_OF, None)  # the schedule is no longer the one that was named
+    return table
 
 
 def restored_settings(registry: Registry, stored: Settings, overrides: Table) -> Settings:

@@ -40,4 +40,6 @@ class Plan:
     model_key: str
     run_key: str
     published: Published | None
+    schedule_of: str | None
+    """The paper whose training schedule it follows, if any."""
     versions: dict[str, str]

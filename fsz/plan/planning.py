@@ -16,11 +16,12 @@ from fsz.errors import InputError
 from fsz.model.checkpoint import Checkpoint
 from fsz.model.identity import parts_digest, settings_digest
 from fsz.model.loading import ModelLoader
+from fsz.model.recipe import schedule_of
 from fsz.model.stages import stages_of
+from fsz.plan.literature import published
 from fsz.plan.plan import Plan
 from fsz.plan.refusals import refuse_misfits, refuse_seen
 from fsz.plugins.registry import Registry
-from fsz.results.result import Published
 from fsz.results.store import MODEL, RESULT
 from fsz.runtime import ranks
 from fsz.runtime.files import digest
@@ -77,9 +78,8 @@ def make_plan(
         recipe_key=recipe_key,
         model_key=model_key,
         run_key=digest(model_key, tasks_key, label, options.budget, options.thumbnails),
-        published=_published(options, model.settings, division, tasks, registry)
-        if learns
-        else None,
+        published=published(options, model.settings, division, tasks, registry) if learns else None,
+        schedule_of=schedule_of(registry, options) if learns else None,
         versions=_versions(registry),
     )
     refuse_misfits(plan, registry)
@@ -147,23 +147,6 @@ def _tasks_key(tasks: Tasks, protocol: PartSettings, seed: int) -> str:
 
 def _unique() -> str:
     return os.urandom(16).hex()
-
-
-def _published(
-    options: RunOptions, settings: Settings, division: Division, tasks: Tasks, registry: Registry
-) -> Published | None:
-    """The paper's figure, if this run has the paper's data, episodes and parts."""
-    other_parts = options.overrides.keys() - settings.stages.keys()
-    other_tasks = options.within_coarse or options.imbalance or division.dropped
-    other_protocol = options.protocol not in (None, registry.default("protocol"))
-    other_data = options.image_size or options.split != "test"
-    wrapped = options.method not in registry.names("methods")
-    if other_parts or other_tasks or other_protocol or other_data or wrapped:
-        return None
-    row = registry.find("methods", options.method or "").target
-    figures = row.get("published", {}).get(division.test.dataset.name, {})
-    accuracy = figures.get(f"{tasks.ways}w{tasks.shots}s")
-    return accuracy and Published(accuracy=accuracy, source=figures.get("source", ""))
 
 
 def _versions(registry: Registry) -> dict[str, str]:

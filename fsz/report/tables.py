@@ -43,6 +43,12 @@ def setting(run: Result) -> str:
     return ", ".join(filter(None, facts))
 
 
+def _unlike_the_published(runs: list[Result]) -> str:
+    found = (each for run in runs if run.published for each in run.published.differences)
+    differences = ", ".join(dict.fromkeys(found))
+    return differences and f". Unlike the published one, it has {differences}"
+
+
 def _by_row(section: Section, text: Callable[[Cell], Text], rows: list[str]) -> list[list[Text]]:
     return [
         [
@@ -63,8 +69,8 @@ def accuracy_table(section: Section) -> Table:
 
     rows = _by_row(section, text, section.rows)
     for name, row in zip(section.rows, rows, strict=True):
-        cells = (column.cells[name] for column in section.columns if name in column.cells)
-        row[0] = Text(name, _distinct(setting(cell.runs[0]) for cell in cells))
+        own = [column.cells[name].runs[0] for column in section.columns if name in column.cells]
+        row[0] = Text(name, _distinct(map(setting, own)) + _unlike_the_published(own))
     runs = [run for *_, cell in section.cells() for run in cell.runs]
     sources = _distinct(run.published.source for run in runs if run.published)
     caption = (
@@ -159,6 +165,7 @@ def record(row: str, column: Column, cell: Cell) -> dict[str, Any]:
         "difference_ci95": found and found.ci95,
         "p_holm": found and found.p,
         "published": run.published and run.published.accuracy,
+        "unlike_published": run.published and ", ".join(run.published.differences),
         **{measure.name: cell.mean(measure.of) for measure in MEASURES},
         "backbone": run.settings.backbone.name,
         "image_size": run.image_size,

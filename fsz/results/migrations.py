@@ -29,10 +29,17 @@ def migrated_result(stored: Table, modified: float) -> Table:
         "holds_out": "images" if supervised else "classes",
         "unit": "images" if supervised else "episodes",
         "data_key": None,
+        "published": stored["published"] and stored["published"] | {"differences": _unlike(stored)},
         "finished": modified,
         "thumbnails": stored["dataset"] in _PUBLIC_DATASETS_OF_FORMAT_1,
         "settings": _settings(stored["config"]),
     }
+
+
+def _unlike(stored: Table) -> list[str]:
+    """Format 1 did not compare a run's procedure with the published one."""
+    stages = " and ".join(f"'{stage['name']}'" for stage in stored["stages"]) or "none"
+    return [f"an earlier release's {stored['budget']} budget, with the stages {stages}"]
 
 
 def migrated_history(header: Table) -> Table:

@@ -47,6 +47,8 @@ class Confusion(_Record):
 class Published(_Record):
     accuracy: float
     source: str
+    differences: list[str] = []
+    """What this run has that the published procedure has not. Empty if they are the same."""
 
 
 class Result(_Record):

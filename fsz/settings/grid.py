@@ -4,14 +4,16 @@ import itertools
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
 
 from fsz.errors import InputError, require_within, unknown
 from fsz.settings.options import checked
 from fsz.settings.request import RunOptions
 from fsz.settings.tables import Table, nested, overlay
 
-_MOST_SEEDS, _MOST_CELLS = 1000, 100_000
+_MOST_SEEDS, _MOST_IMBALANCES, _MOST_CELLS = 1000, 20, 100_000
 _PATHS = ("data_dir", "classes", "checkpoint", "out")
 _PER_METHOD = (
     "method",
@@ -24,6 +26,7 @@ _PER_METHOD = (
     "budget",
     "steps",
     "image_size",
+    "imbalances",
 )
 
 
@@ -42,8 +45,14 @@ def expand_grid(methods: str | Path | Sequence[str | Mapping[str, Any]], options
         ways, shots = zip(*checked("shapes", shapes, list[tuple[int, int]]), strict=True)
         grid |= {"ways": sorted(set(ways)), "shots": sorted(set(shots))}
     grid = _merged(grid, options)
+    datasets = _pop_datasets(grid, named="dataset" in options)
     entries, shapes, seeds = _pop_entries(grid), _pop_shapes(grid), _pop_seeds(grid)
-    require_within("The number of runs", len(entries) * len(shapes) * len(seeds), 1, _MOST_CELLS)
+    require_within(
+        "The number of runs",
+        len(datasets) * len(entries) * len(shapes) * len(seeds),
+        1,
+        _MOST_CELLS,
+    )
     title = checked("title", grid.pop("title", None), str | None)
     baseline = checked("baseline", grid.pop("baseline", None), str | None)
     out = checked("--out", grid.pop("out", None), Path | None)
@@ -51,13 +60,15 @@ def expand_grid(methods: str | Path | Sequence[str | Mapping[str, Any]], options
     cells, labels = [], []
     for entry in entries:
         own = _merged(grid, entry)
+        imbalances = _pop_imbalances(own, named="imbalance" in options)
         if (label := RunOptions.parse(own).label_from()) in labels:
             raise InputError(f"'{label}' is in the comparison twice. Remove or label one.")
         labels.append(label)
         # Shapes come innermost, so that they share one model and its features.
-        for seed in [0] if own.get("checkpoint") else seeds:
-            for ways, shots in shapes:
+        for dataset, seed in itertools.product(datasets, [0] if own.get("checkpoint") else seeds):
+            for imbalance, (ways, shots) in itertools.product(imbalances, shapes):
                 cell = {"ways": ways, "shots": shots, "train_seed": seed, "label": label}
+                cell |= {"dataset": dataset, "imbalance": imbalance}
                 cells.append(RunOptions.parse(own | cell))
     return Grid(cells, labels, title, baseline and _baseline_label(baseline, cells, labels), out)
 
@@ -78,6 +89,25 @@ def _pop_entries(grid: Table) -> list[Table]:
         if strange := entry.keys() - set(_PER_METHOD):
             raise unknown("option for one method of a grid", min(strange), _PER_METHOD)
     return entries
+
+
+def _pop_datasets(grid: Table, named: bool) -> list[Any]:
+    """A `dataset` that the caller `named` replaces the grid's list."""
+    several, one = (
+        checked("datasets", grid.pop("datasets", []), list[Any]),
+        grid.pop("dataset", None),
+    )
+    if several and one is not None and not named:
+        raise InputError("A grid has datasets, or else a dataset. Remove one.")
+    return several if several and one is None else [one]
+
+
+def _pop_imbalances(options: Table, named: bool) -> list[float | None]:
+    kind = Annotated[list[float | Literal["none"]], Field(max_length=_MOST_IMBALANCES)]
+    several = checked("imbalances", options.pop("imbalances", []), kind)
+    if named or not several:
+        return [options.get("imbalance")]
+    return [None if each == "none" else each for each in dict.fromkeys(several)]
 
 
 def _pop_shapes(grid: Table) -> list[tuple[Any, ...]]:
@@ -128,10 +158,17 @@ def _settled(table: Any, folder: Path) -> Any:
         table["plugins"] = [
             folder / path for path in checked("plugins", table["plugins"], list[str])
         ]
-    name = str(table.get("dataset", ""))
-    if name.startswith(".") or "/" in name or Path(name).suffix:
-        table["dataset"] = folder / Path(name).expanduser()
+    if "dataset" in table:
+        table["dataset"] = _name_or_path(table["dataset"], folder)
+    if "datasets" in table:
+        table["datasets"] = [_name_or_path(each, folder) for each in _as_list(table["datasets"])]
     return table
+
+
+def _name_or_path(dataset: Any, folder: Path) -> Any:
+    name = str(dataset)
+    is_path = name.startswith(".") or "/" in name or Path(name).suffix
+    return folder / Path(name).expanduser() if is_path else dataset
 
 
 def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:

@@ -68,13 +68,18 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
 def rate(learner: Learner, step: int) -> float:
     """The share of the full learning rate at a step."""
     left = 1 - step / learner.steps
-    return {
-        "triangle": min(1, (step + 1) / (_WARM_UP * learner.steps), left / (1 - _WARM_UP)),
-        "linear": left,
-        "cosine": (1 - math.cos(math.pi * left)) / 2,
-        "halving": 0.5 ** (step // learner.halve_every),
-        "constant": 1,
-    }[learner.schedule]
+    reached = [drop for drop in learner.drops if step >= drop[0] * learner.steps]
+    _, dropped = max(reached, default=(0, 1))
+    return (
+        dropped
+        * {
+            "triangle": min(1, (step + 1) / (_WARM_UP * learner.steps), left / (1 - _WARM_UP)),
+            "linear": left,
+            "cosine": (1 - math.cos(math.pi * left)) / 2,
+            "halving": 0.5 ** (step // learner.halve_every),
+            "constant": 1,
+        }[learner.schedule]
+    )
 
 
 class Optimizers:

@@ -9,8 +9,10 @@ from fsz.data.dataset import Subset
 from fsz.evaluate.bank import FeatureBank
 from fsz.model.checkpoint import Checkpoint, History
 from fsz.model.model import Model
+from fsz.model.parts import Transform
 from fsz.model.stages import stages_of
 from fsz.plan.plan import Plan
+from fsz.results.result import StageRecord
 from fsz.runtime.device import seeded
 from fsz.runtime.files import digest
 from fsz.settings.records import Settings
@@ -25,13 +27,19 @@ def train(plan: Plan) -> Checkpoint:
     if plan.checkpoint:
         return _continued(plan, plan.checkpoint)
     model = copy.deepcopy(plan.model) if plan.learns else plan.model
-    settings, records, trained = model.settings, [], set()
+    settings, trained = model.settings, set()
+    records: list[StageRecord] = []
     # Stages train on fitted features where they can: when the backbone will not change.
     if model.frozen:
         trained |= _fit_transforms(model, plan)
+    earlier: dict[str, torch.Tensor] = {}
     for stage in stages_of(model, plan.options.train_seed):
-        stage.model.to(plan.device).inherit(model.state_dict())
+        if stage.model is not model:  # its head may be an earlier stage's too
+            stage.model.to(plan.device).inherit(earlier | model.state_dict())
+        elif records and not model.frozen:
+            _fit_transforms(model, plan)
         records.append(trained_stage(stage, plan))
+        earlier |= stage.model.state_dict()
         model.inherit(stage.model.state_dict())
         trained |= stage.trains
         precision = precision_of(stage.learner, stage.model, plan.device)
@@ -47,6 +55,7 @@ def train(plan: Plan) -> Checkpoint:
         label=plan.label,
         recipe_key=plan.recipe_key,
         budget=plan.options.budget,
+        schedule_of=plan.schedule_of,
         train_seed=plan.options.train_seed,
         protocol=plan.protocol_settings.name,
         holds_out=plan.protocol.holds_out,
@@ -83,12 +92,16 @@ def _continued(plan: Plan, earlier: Checkpoint) -> Checkpoint:
 
 def _fit_transforms(model: Model, plan: Plan) -> set[str]:
     """Returns names for what was fitted, like those of weights."""
-    if not model.declaring("fitted"):
+    kinds = (type(transform) for transform in model.transforms.values())
+    overrides_fit = any(getattr(kind, "fit", None) is not Transform.fit for kind in kinds)
+    if not (model.declaring("fitted") or (plan.learns and overrides_fit)):
         return set()
     subset, fitted = plan.division.train, set()
     spread = np.linspace(0, len(subset), min(len(subset), _FITTING_IMAGES), endpoint=False)
     bank = FeatureBank(model, subset.dataset.store, subset.rows, plan.device)
     features = bank.gather(spread.astype(np.int64))
+    if model.needs_maps:
+        features = model.backbone.pool(features)
     with torch.no_grad(), seeded(plan.device, plan.options.train_seed, "fit"):
         for name, transform in model.parts().items():
             if name.startswith("transforms."):

@@ -49,6 +49,7 @@ def fsz_heads() -> list[Entry]:
         ("attention-knn", "heads.attention_knn:AttentionKnn", "MahiNet's learned top-K similarity"),
         ("relation", "heads.relation:Relation", "A network that scores query and class pairs"),
         ("linear", "heads.linear:Linear", "A linear layer for each episode, for an adapter"),
+        ("learned-linear", "heads.linear:LearnedLinear", "A meta-learned layer of fixed ways"),
         ("classifier", "heads.classifier:Classifier", "A linear layer over the training classes"),
         ("memory-knn", "heads.memory_knn:MemoryKnn", "A classifier plus a KNN over a memory"),
         (
@@ -59,16 +60,21 @@ def fsz_heads() -> list[Entry]:
         ("matching", "heads.matching:Matching", "Attention over all shots"),
         ("feat", "heads.feat:Feat", "Prototypes adapted by self-attention"),
         ("ridge", "heads.ridge:Ridge", "Ridge regression in closed form"),
+        ("svm", "heads.svm:Svm", "A multi-class support vector machine"),
+        ("logistic", "heads.logistic:Logistic", "Logistic regression, as scikit-learn's"),
         (
             "discriminant",
             "heads.discriminant:Discriminant",
             "Distances under the shots' covariance",
         ),
         ("dn4", "heads.dn4:Dn4", "Nearest neighbours among local descriptors"),
+        ("frn", "heads.frn:Frn", "The error of rebuilding a map from a class's descriptors"),
+        ("bdc", "heads.bdc:Bdc", "Nearest mean of the channels' distance covariance"),
         ("tuned", "heads.tuned:Tuned", "Prototypes tuned by Adam in each episode"),
         ("bd-cspn", "heads.rectified:BdCspn", "Prototypes rectified by the queries"),
         ("laplacian", "heads.rectified:LaplacianShot", "Neighbouring queries agree on labels"),
         ("pt-map", "heads.pt_map:PtMap", "Queries shared out by optimal transport"),
+        ("paddle", "heads.paddle:Paddle", "Soft k-means over the queries, with learned shares"),
     )
 
 
@@ -91,6 +97,7 @@ def fsz_learners() -> list[Entry]:
         ("maml", "learners.meta:Maml", "The query loss after adapting to each episode"),
         ("reptile", "learners.meta:Reptile", "Steps towards each episode's adapted weights"),
         ("supervised", "learners.supervised:Supervised", "Batches over all training classes"),
+        ("distillation", "learners.distillation:Distillation", "The last stage teaches the next"),
         ("memory", "learners.memory:Memory", "MahiNet's Algorithm 1: attention and memory"),
     )
 

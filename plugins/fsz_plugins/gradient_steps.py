@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Literal
 
 import torch
@@ -13,6 +14,8 @@ from torch.func import vmap
 
 import fsz
 from fsz_plugins.derivatives import Weights, is_batched, under_weights, with_pull_back
+from fsz_plugins.episode_passes import Statistics, minibatch, query_features, support_features, view
+from fsz_plugins.inner_adam import InnerAdam
 from fsz_plugins.inner_pass import InnerPass, Moments
 
 _OF_TASK = "task:"
@@ -25,8 +28,14 @@ class GradientSteps(fsz.Adapter):
 
     BatchNorm uses the `support` set's statistics, the `running` ones of an earlier stage, or each
     `batch`'s own, which is the paper's transductive form. `clip` bounds the gradient's norm.
-    `learn_lr` is Meta-SGD's rate for each weight, and `entropy` adds that of the queries' labels.
+    `learn_lr` is Meta-SGD's rate for each weight, with `head_rates` for those made in an episode
+    too. `entropy` adds that of the queries' labels. A step sees `batch_shots` of each class, or
+    all, and with `views` each step sees them changed in another way. `head_lr`
+    replaces α for the weights that the head makes in an episode. At a `temperature` T, the
+    loss is T² times that of the logits over T, so that shots which are already right still count.
     """
+
+    former_defaults = MappingProxyType({"head_rates": False})
 
     def __init__(
         self,
@@ -35,25 +44,37 @@ class GradientSteps(fsz.Adapter):
         lr: PositiveFloat = 0.01,
         clip: NonNegativeFloat = 0.0,
         order: Literal[1, 2] = 2,
-        statistics: Literal["support", "running", "batch"] = "support",
+        statistics: Statistics = "support",
         backbone: bool = True,
         learn_lr: bool = False,
         entropy: NonNegativeFloat = 0.0,
+        head_rates: bool = True,
+        optimizer: Literal["sgd", "adam"] = "sgd",
+        batch_shots: fsz.Repeats = 0,
+        views: bool = False,
+        head_lr: NonNegativeFloat = 0.0,
+        temperature: PositiveFloat = 1.0,
     ) -> None:
         super().__init__()
         self.steps, self.test_steps = steps, steps if test_steps is None else test_steps
         self.lr, self.clip, self.order, self.statistics = lr, clip, order, statistics
         self.adapts_backbone = backbone
-        self.learn_lr, self.entropy = learn_lr, entropy
+        self.learn_lr, self.head_rates, self.entropy = learn_lr, head_rates, entropy
+        self.batch_shots, self.order_matters = batch_shots, bool(batch_shots)
         self.assumes_balance = backbone and statistics == "batch"
         self.transductive = bool(entropy) or self.assumes_balance
+        self.views, self.head_lr, self.temperature = views, head_lr, temperature
         self.rates = nn.ParameterDict()
+        self.adam = InnerAdam() if optimizer == "adam" else None
 
     def attach(self, model: fsz.Model) -> None:
-        if not self.learn_lr:
-            return
-        for name, weight in self._adaptable(model).items():
-            self.rates[name.replace(".", "/")] = nn.Parameter(torch.zeros_like(weight))
+        weights = self._adaptable(model)
+        if self.adam is not None:
+            self.adam.track(weights)
+        if self.learn_lr:
+            weights |= _shared_by_ways(model) if self.head_rates else {}
+            for name, weight in weights.items():
+                self.rates[name.replace(".", "/")] = nn.Parameter(torch.zeros_like(weight))
 
     def _adaptable(self, model: fsz.Model) -> Weights:
         fixed = ("adapter.",) if self.adapts_backbone else ("adapter.", "backbone.")
@@ -76,10 +97,13 @@ class GradientSteps(fsz.Adapter):
         return self.each(model, episodes, labels, loss).mean()
 
     def adapted_weights(self, model: fsz.Model, episodes: fsz.Episodes) -> Weights:
-        """The model's weights after adapting to each episode, `[E, ...]`."""
+        """The model's weights, and Adam's buffers, after adapting to each episode: `[E, ...]`."""
 
         def weights(episode: fsz.Episodes, _: Tensor) -> Weights:
-            return self._adapt(model, episode, self.steps, {})[0]
+            squares: Weights = {}
+            adapted, _task = self._adapt(model, episode, self.steps, {}, squares)
+            kept = (name for name in squares if not name.startswith(_OF_TASK))
+            return adapted | {f"adapter.adam.{name}": squares[name] for name in kept}
 
         return self.each(model, episodes, episodes.coarse, weights)
 
@@ -121,21 +145,32 @@ class GradientSteps(fsz.Adapter):
         return torch.stack(results)
 
     def _adapt(
-        self, model: fsz.Model, episode: fsz.Episodes, steps: int, memo: dict[Any, Any]
+        self,
+        model: fsz.Model,
+        whole: fsz.Episodes,
+        steps: int,
+        memo: dict[Any, Any],
+        squares: Weights,
     ) -> tuple[Weights, fsz.Task | None]:
         """The model's adapted weights, and the task if the head keeps weights of its own in it."""
         theta, task = self._adaptable(model), None
         for step in range(steps):
-            features, to_backbone = self._features(model, episode, theta, memo)
+            episode = minibatch(whole, self.batch_shots, step)
+            if self.views:
+                episode = view(episode, model.context.augmentation, step)
+            own_memo = memo if episode is whole else {}
+            features, to_backbone = self._features(model, episode, theta, own_memo)
             if step == 0 and (first := _prepared(model, episode, features["support"])).weights:
                 task = first
                 theta |= {_OF_TASK + name: weight for name, weight in task.weights.items()}
             # To first order, the gradient is a constant.
             with torch.no_grad() if self.order == 1 else nullcontext():
                 gradient = self._gradient(model, episode, task, theta, features, to_backbone)
-                rate = self._clipped_rate(gradient)
+                if self.adam is not None:
+                    gradient = self.adam.directions(gradient, squares)
+                rates = self._rates(gradient, ways=whole.mask.shape[1])
             del features, to_backbone  # to first order, that frees this step's activations
-            alpha = {name: self._learned(name, rate) for name in theta}
+            alpha = {name: self._learned(name, rates[name]) for name in theta}
             theta = {name: _stepped(theta[name], alpha[name], gradient[name]) for name in theta}
         return _separated(theta, task)
 
@@ -150,9 +185,11 @@ class GradientSteps(fsz.Adapter):
 
         def embed() -> Weights:
             recorded: list[Moments] | None = [] if self.entropy else None
-            features = {"support": self._support(model, episode, recorded, memo, twice)}
+            features = {
+                "support": support_features(model, episode, self.statistics, recorded, memo, twice)
+            }
             if self.entropy:
-                features["query"] = self._queries(model, episode, recorded, twice)
+                features["query"] = query_features(model, episode, self.statistics, recorded, twice)
             return features
 
         backbone = {name: w for name, w in theta.items() if name.startswith("backbone.")}
@@ -193,12 +230,26 @@ class GradientSteps(fsz.Adapter):
     ) -> Tensor:
         support = features["support"]
         task = task or _prepared(model, episode, support)
-        support_loss = model.criterion(support.flatten(1, 2), task, episode.support_labels())
+        shots, labels = support.flatten(1, 2), episode.support_labels()
+        if self.temperature == 1:
+            support_loss = model.criterion(shots, task, labels)
+        else:
+            softened = model.score(shots, task) / self.temperature
+            support_loss = self.temperature**2 * fsz.cross_entropy(softened, labels)
         if not self.entropy:
             return support_loss
         log_p = model.score(features["query"], task).log_softmax(2)
         query_entropy = -(log_p.exp() * log_p).sum(2).mean()
         return support_loss + self.entropy * query_entropy
+
+    def _rates(self, gradient: Weights, ways: int) -> dict[str, Tensor | float]:
+        """A way's share of the mean loss falls as ways are added, which only Adam ignores."""
+        if not self.head_lr:
+            return dict.fromkeys(gradient, self._clipped_rate(gradient))
+        others = {name: each for name, each in gradient.items() if not name.startswith(_OF_TASK)}
+        head_lr = self.head_lr * (ways if self.adam is None else 1)
+        of_head: dict[str, Tensor | float] = dict.fromkeys(gradient, head_lr)
+        return of_head | dict.fromkeys(others, self._clipped_rate(others))
 
     def _clipped_rate(self, gradient: Weights) -> Tensor | float:
         """`lr`, shrunk as if the gradient were no longer than `clip`."""
@@ -221,57 +272,17 @@ class GradientSteps(fsz.Adapter):
     ) -> Tensor:
         """`then(query features, task)` under the adapted weights."""
         memo: dict[Any, Any] = {}
-        weights, task = self._adapt(model, episode, steps, memo)
+        weights, task = self._adapt(model, episode, steps, memo, {})
 
         def finish() -> Tensor:
             if task and self.statistics != "support":
-                return then(self._queries(model, episode, None), task)
+                return then(query_features(model, episode, self.statistics, None), task)
             recorded: list[Moments] = []
-            support = self._support(model, episode, recorded, memo)
-            query = self._queries(model, episode, recorded)
+            support = support_features(model, episode, self.statistics, recorded, memo)
+            query = query_features(model, episode, self.statistics, recorded)
             return then(query, task or _prepared(model, episode, support))
 
         return under_weights(model, weights, finish)
-
-    def _support(
-        self,
-        model: fsz.Model,
-        episode: fsz.Episodes,
-        recorded: list[Moments] | None,
-        memo: dict[Any, Any],
-        twice: bool = False,
-    ) -> Tensor:
-        """The support set's features. The moments that BatchNorm measures go to `recorded`."""
-        if episode.embedded:
-            return episode.support
-        mask, batched = episode.mask, is_batched(episode.mask)
-        unpadded = mask.is_cpu and not batched and bool(mask.all())  # a GPU would have to wait
-        source: Any = "running" if self.statistics == "running" else "measured"
-        inner = InnerPass(
-            source, None if unpadded else mask.flatten(), recorded, twice, batched, memo
-        )
-        with inner.through(model.backbone):
-            return model.embed(episode.support.flatten(0, 2)).unflatten(0, mask.shape)
-
-    def _queries(
-        self,
-        model: fsz.Model,
-        episode: fsz.Episodes,
-        recorded: list[Moments] | None,
-        twice: bool = False,
-    ) -> Tensor:
-        if episode.embedded:
-            return episode.query
-        images, batched = episode.query[0], is_batched(episode.mask)
-        size = fsz.images_per_batch(images.shape[1:], images.device)
-        source: Any = "running" if self.statistics == "running" else "replayed"
-        if self.statistics == "batch":
-            source, recorded, size = "measured", None, len(images)
-        features = []
-        for chunk in images.split(size):
-            with InnerPass(source, None, recorded, twice, batched).through(model.backbone):
-                features.append(model.embed(chunk))
-        return torch.cat(features)[None]
 
 
 def _stepped(theta: Tensor, alpha: Tensor | float, gradient: Tensor) -> Tensor:
@@ -279,6 +290,26 @@ def _stepped(theta: Tensor, alpha: Tensor | float, gradient: Tensor) -> Tensor:
     if isinstance(alpha, Tensor):
         return torch.addcmul(theta, alpha, gradient, value=-1)
     return torch.sub(theta, gradient, alpha=alpha)
+
+
+@torch.no_grad()
+def _shared_by_ways(model: fsz.Model) -> Weights:
+    """Blanks for the weights that the head makes in an episode. An axis that grows has length 1."""
+
+    def shapes(ways: int) -> dict[str, torch.Size]:
+        mask = torch.ones(1, ways, ways, dtype=torch.bool)
+        support = torch.randn(*mask.shape, *model.feature_shape)
+        coarse = torch.zeros(1, ways, dtype=torch.int64)
+        task = model.eval().prepare(fsz.Episodes(support, mask, support[0], coarse, 1, True))
+        return {name: weight.shape for name, weight in task.weights.items()}
+
+    few, more = shapes(2), shapes(3)
+    return {
+        _OF_TASK + name: torch.zeros(
+            [a if a == b else 1 for a, b in zip(few[name], more[name], strict=True)]
+        )
+        for name in few
+    }
 
 
 def _ready_for_vmap(head: nn.Module) -> AbstractContextManager[None]:

@@ -9,11 +9,13 @@ import fsz
 
 
 class Center(fsz.Transform):
-    fitted = True
+    """Unless `required`, it does nothing in a model that has no training of its own."""
+
     mean: Tensor
 
-    def __init__(self, context: fsz.Context) -> None:
+    def __init__(self, context: fsz.Context, required: bool = True) -> None:
         super().__init__()
+        self.fitted = required
         self.register_buffer("mean", torch.zeros(context.dim))
 
     def fit(self, features: Tensor) -> None:

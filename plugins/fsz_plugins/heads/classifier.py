@@ -20,14 +20,20 @@ class Classifier(fsz.Head):
 
 
 class CosineClassifier(fsz.Head):
-    """The pretraining head of Baseline++ (Chen et al. 2019)."""
+    """The pretraining head of Baseline++ (Chen et al. 2019).
+
+    With `lengths`, each class also learns a factor on its cosine, as in the authors' code.
+    """
 
     fixed_classes = True
 
-    def __init__(self, context: fsz.Context, scale: PositiveFloat = 20.0) -> None:
+    def __init__(
+        self, context: fsz.Context, scale: PositiveFloat = 20.0, lengths: bool = False
+    ) -> None:
         super().__init__()
         self.scale = scale
         self.directions = nn.Parameter(0.1 * torch.randn(len(context.classes), context.dim))
+        self.lengths = nn.Parameter(torch.ones(len(context.classes))) if lengths else 1.0
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        return self.scale * cosines(query, self.directions[None])
+        return self.scale * self.lengths * cosines(query, self.directions[None])

@@ -1,11 +1,15 @@
 """BD-CSPN (Liu, Song and Qin 2020), and LaplacianShot (Ziko et al. 2020), which builds on it."""
 
+from types import MappingProxyType
+from typing import Literal
+
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 import fsz
 from fsz_plugins.heads.metric import cosines
+from fsz_plugins.heads.shots import Shots
 
 _GRAM_ROWS = 128
 
@@ -15,13 +19,17 @@ def support_mean(task: fsz.Task) -> Tensor:
     return fsz.masked_mean(task.support.flatten(1, 2)[:, None], task.mask.flatten(1)[:, None])
 
 
-def rectify(query: Tensor, task: fsz.Task, sharpness: float, top: int) -> tuple[Tensor, Tensor]:
-    """The queries, shifted onto the support set's mean, and prototypes that they help to form.
+def shifted(query: Tensor, task: fsz.Task) -> Tensor:
+    """The queries, moved onto the support set's mean."""
+    return query + (support_mean(task) - query.mean(1, keepdim=True))
+
+
+def rectified_over_images(query: Tensor, task: fsz.Task, sharpness: float, top: int) -> Tensor:
+    """BD-CSPN's prototypes: the weights are a softmax over a class's shots and queries.
 
     Each class takes the `top` most confident queries that it wins, or all of them if that is 0.
     """
     centres = fsz.masked_mean(task.slots, task.slot_mask)
-    query = query + (support_mean(task) - query.mean(1, keepdim=True))
     similar = cosines(query, centres).mT  # [E, W, Q]
     won = similar == similar.amax(1, keepdim=True)
     weights = (sharpness * (similar - 1)).exp() * won
@@ -32,7 +40,22 @@ def rectify(query: Tensor, task: fsz.Task, sharpness: float, top: int) -> tuple[
     )
     own = (sharpness * (own - 1)).exp() * task.mask
     total = (own.unsqueeze(3) * task.support).sum(2) + weights @ query
-    return query, total / (own.sum(2) + weights.sum(2)).unsqueeze(2)
+    return total / (own.sum(2) + weights.sum(2)).unsqueeze(2)
+
+
+def rectified_over_classes(query: Tensor, task: fsz.Task, sharpness: float) -> Tensor:
+    """LaplacianShot's: a class's mean of its images, each times a softmax over the classes.
+
+    That draws the means towards the origin, so it is measured from the support set's mean.
+    """
+    shots, origin = Shots.of(task), support_mean(task)
+    images = torch.cat([shots.features, query], 1) - origin
+    means = fsz.masked_mean(task.slots, task.slot_mask) - origin
+    similar = cosines(images, means).mT  # [E, W, N + Q]
+    of_queries = similar[..., -query.shape[1] :]
+    members = torch.cat([shots.labels.mT, of_queries == of_queries.amax(1, keepdim=True)], 2)
+    weights = (sharpness * similar).softmax(1) * members / members.sum(2, keepdim=True)
+    return origin + weights @ images
 
 
 def _gram(points: Tensor) -> Tensor:
@@ -55,7 +78,7 @@ def _nearest_others(points: Tensor, count: int) -> Tensor:
 
 
 class BdCspn(fsz.Head):
-    transductive = assumes_balance = True  # since `rectify` shifts the queries' mean
+    transductive = assumes_balance = True  # since the queries' mean is shifted
 
     def __init__(
         self, sharpness: PositiveFloat = 10.0, top: fsz.Repeats = 8, score_shifted: bool = True
@@ -64,14 +87,19 @@ class BdCspn(fsz.Head):
         self.sharpness, self.top, self.score_shifted = sharpness, top, score_shifted
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        shifted, centres = rectify(query, task, self.sharpness, self.top)
-        return self.sharpness * cosines(shifted if self.score_shifted else query, centres)
+        moved = shifted(query, task)
+        centres = rectified_over_images(moved, task, self.sharpness, self.top)
+        return self.sharpness * cosines(moved if self.score_shifted else query, centres)
 
 
 class LaplacianShot(fsz.Head):
-    """Neighbouring queries pull each other's labels together, with the weight `smoothing` (λ)."""
+    """Neighbouring queries pull each other's labels together, with the weight `smoothing` (λ).
 
-    transductive = assumes_balance = True  # since `rectify` shifts the queries' mean
+    The rectification's softmax is over the `classes`, or over the `images` as BD-CSPN's is.
+    """
+
+    transductive = assumes_balance = True  # since the queries' mean is shifted
+    former_defaults = MappingProxyType({"softmax_over": "images"})
 
     def __init__(
         self,
@@ -80,14 +108,20 @@ class LaplacianShot(fsz.Head):
         steps: fsz.Repeats = 20,
         sharpness: PositiveFloat = 10.0,
         score_shifted: bool = True,
+        softmax_over: Literal["classes", "images"] = "classes",
     ) -> None:
         super().__init__()
+        self.softmax_over = softmax_over
         self.neighbours, self.smoothing, self.steps = neighbours, smoothing, steps
         self.sharpness, self.score_shifted = sharpness, score_shifted
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        shifted, centres = rectify(query, task, self.sharpness, top=0)
-        scored = shifted if self.score_shifted else query
+        moved = shifted(query, task)
+        if self.softmax_over == "classes":
+            centres = rectified_over_classes(moved, task, self.sharpness)
+        else:
+            centres = rectified_over_images(moved, task, self.sharpness, top=0)
+        scored = moved if self.score_shifted else query
         logits = unary = -fsz.squared_distances(scored, centres).mT  # [E, W, Q]
         count = min(self.neighbours, query.shape[1] - 1)
         nearest = _nearest_others(query.detach(), count)

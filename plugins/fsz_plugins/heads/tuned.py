@@ -1,13 +1,13 @@
-"""Prototypes tuned by Adam within each episode: Baseline++, TIM and transductive fine-tuning.
+"""Prototypes tuned by Adam within each episode: Baseline++, TIM, α-TIM and their kin.
 
 Tensors here are `[E, W, N]`, with images last. The gradient is written out, since it is taken
 hundreds of times an episode. A *slope* is a derivative of the loss with respect to a logit.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -21,6 +21,9 @@ class Tuned(fsz.Head):
 
     λ is `support`, and CE the cross-entropy of the shots. α is `entropy`, and H(Y | X) the mean
     entropy of a query's probabilities. β is `marginal`, and H(Y) the entropy of their mean.
+
+    With an `order` a above 1, both are α-TIM's (1 - Σ pᵃ) / (a - 1), which minds unbalanced queries
+    less (Veilleux et al. 2021). `by-shots` is their 2 at one shot, 7 from five, and 5 between.
     """
 
     def __init__(
@@ -32,10 +35,12 @@ class Tuned(fsz.Head):
         support: NonNegativeFloat = 1.0,
         entropy: NonNegativeFloat = 0.0,
         marginal: NonNegativeFloat = 0.0,
+        order: Annotated[float, Field(ge=1)] | Literal["by-shots"] = 1.0,
     ) -> None:
         super().__init__()
         self.metric, self.scale, self.steps, self.lr = metric, scale, steps, lr
         self.support, self.entropy, self.marginal = support, entropy, marginal
+        self.order = order
         self.transductive = bool(entropy or marginal)
         self.assumes_balance = bool(marginal)
 
@@ -61,6 +66,7 @@ class Tuned(fsz.Head):
         real = mask.flatten(1).unsqueeze(1).to(points.dtype)
         shot_weights = self.support * real / real.sum(2, keepdim=True)
         lengths = points.square().sum(2)
+        order = self._order(mask.sum(2).to(points.dtype).mean(1).view(-1, 1, 1))
         adam = _Adam(centres, self.lr, gradient_scale=self.scale)
         for _ in range(self.steps):
             closeness = self._closeness(centres, points, lengths)
@@ -68,15 +74,21 @@ class Tuned(fsz.Head):
             slopes = log_p.exp()  # p, which the next two calls turn into slopes
             _to_cross_entropy_slopes(slopes[..., of_shots], one_hot, shot_weights)
             if self.transductive:
-                self._to_entropy_slopes(slopes[..., of_queries], log_p[..., of_queries])
+                self._to_entropy_slopes(slopes[..., of_queries], log_p[..., of_queries], order)
             adam.step(self._gradient(slopes, closeness, centres, points))
         return centres
 
-    def _to_entropy_slopes(self, p: Tensor, log_p: Tensor) -> None:
+    def _order(self, shots: Tensor) -> Tensor | float | None:
+        """None stands for Shannon's entropy."""
+        if self.order == "by-shots":
+            return 2 + 3 * (shots >= 2) + 2 * (shots >= 5)
+        return None if self.order == 1 else self.order
+
+    def _to_entropy_slopes(self, p: Tensor, log_p: Tensor, order: Tensor | float | None) -> None:
         """Overwrites the queries' p with the slopes of α H(Y | X) - β H(Y)."""
         # Each term's derivative in p, times the queries' number, without what a softmax ignores.
-        of_conditional_entropy = log_p.mul_(-self.entropy)
-        of_marginal_entropy = self.marginal * p.mean(2, keepdim=True).log()
+        of_conditional_entropy = _certainty(log_p, order).mul_(-self.entropy)
+        of_marginal_entropy = self.marginal * _certainty(p.mean(2, keepdim=True).log(), order)
         derivative = of_conditional_entropy.add_(of_marginal_entropy)
         # Through the softmax: p (d - Σ p d).
         expected = (p * derivative).sum(1, keepdim=True)
@@ -103,6 +115,13 @@ class Tuned(fsz.Head):
         else:  # a centre that sits on a point, as at one shot, gets no pull from it
             pulls = slopes / -closeness * (closeness < -1e-3)
         return torch.baddbmm(centres * -pulls.sum(2, keepdim=True), pulls, points)
+
+
+def _certainty(log_p: Tensor, order: Tensor | float | None) -> Tensor:
+    """Minus an entropy's derivative in p, but for a constant: log p, or a pᵃ⁻¹ / (a - 1)."""
+    if order is None:
+        return log_p
+    return (log_p * (order - 1)).clamp_min_(_LEAST_LOG / 3).exp_().mul_(order / (order - 1))
 
 
 def _to_cross_entropy_slopes(p: Tensor, one_hot: Tensor, weights: Tensor) -> None:

@@ -14,7 +14,7 @@ from fsz_plugins.gradient_steps import GradientSteps
 from fsz_plugins.learners.episodic import OnEpisodes
 
 Outcome = tuple[Tensor, Weights]
-"""A loss and a gradient, both summed over some episodes."""
+"""A loss and a gradient, both summed over some episodes. A buffer descends its own in full."""
 
 
 @dataclass(kw_only=True)
@@ -25,6 +25,14 @@ class _Meta(OnEpisodes):
         super().check(model)
         if not isinstance(model.adapter, GradientSteps):
             raise fsz.InputError("MAML and Reptile need --set adapter=gradient-steps.")
+        adapter = model.adapter
+        from_zero = getattr(model.head, "start", None) == "zero" and not model.embeds_once
+        if from_zero and adapter.steps == 1 < adapter.test_steps:
+            raise fsz.InputError(
+                "One step from a head of zeros never reaches the backbone, so the further steps of "
+                "an evaluation would be untrained, and do harm. Pass --set adapter.steps=2, or "
+                "--head learned-linear."
+            )
 
     def at_its_smallest(self) -> fsz.Learner:
         return replace(self, episodes=1)
@@ -34,14 +42,20 @@ class _Meta(OnEpisodes):
 
     def backward(self, model: fsz.Model, data: fsz.TrainingData, step: int) -> Tensor:
         episodes, labels = self.draw(data, step)
-        losses = []
+        losses, buffers = [], dict(model.named_buffers())
+        changes: Weights = {}
         for loss, gradient in self._in_portions(model, episodes, labels):
             losses.append(loss)
             for name, summed in gradient.items():
+                if name in buffers:
+                    changes[name] = changes.get(name, 0) + summed / len(episodes)
+                    continue
                 weight = model.get_parameter(name)
                 if weight.grad is None:  # in the weight's own layout, as fused optimisers need
                     weight.grad = torch.zeros_like(weight)
                 weight.grad.add_(summed, alpha=1 / len(episodes))
+        for name, change in changes.items():
+            buffers[name] -= change
         return torch.stack(losses).sum() / len(episodes)
 
     def _in_portions(
@@ -85,6 +99,10 @@ class Reptile(_Meta):
     def of_episodes(self, model: fsz.Model, episodes: fsz.Episodes, labels: Tensor) -> Outcome:
         assert isinstance(model.adapter, GradientSteps)
         adapted = model.adapter.adapted_weights(model, episodes)
-        changes = {name: model.get_parameter(name) - each for name, each in adapted.items()}
-        length = torch.stack([change.square().sum() for change in changes.values()]).sum()
+        weights = dict(model.named_parameters())
+        before = weights | dict(model.named_buffers())
+        changes = {name: before[name] - each for name, each in adapted.items()}
+        length = torch.stack(
+            [changes[name].square().sum() for name in changes if name in weights]
+        ).sum()
         return length, {name: change.sum(0) for name, change in changes.items()}

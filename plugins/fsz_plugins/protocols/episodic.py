@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import fsz
 
 _USUAL_QUERIES = 15
+_ROOM_FOR_IMBALANCE = 3
+"""By default a class can supply so many times its even share of the queries."""
 _VALIDATION_STREAM = 2
 _VALIDATION_IMAGES = 6000
 _VALIDATION_CLASSES = 300
@@ -53,8 +55,10 @@ class Episodic(fsz.Protocol):
         )
 
     def tasks(self, division: fsz.Division, seed: int) -> fsz.Tasks:
-        smallest_class = int(division.test.counts.min())
-        queries = self.queries or max(1, min(_USUAL_QUERIES, smallest_class - self.shots))
+        spare = int(division.test.counts.min()) - self.shots
+        if self.imbalance:
+            spare //= _ROOM_FOR_IMBALANCE
+        queries = self.queries or max(1, min(_USUAL_QUERIES, spare))
         shape = fsz.Shape(self.ways, self.shots, queries, self.within_coarse, self.imbalance)
         return fsz.EpisodeSampler(division.test, shape, self.episodes, seed)
 
