@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import fsz
-from conftest import SMALL
+from conftest import SMALL, features
 from fsz import testing
 from fsz_plugins import inner_pass
 from fsz_plugins.episode_passes import view
@@ -277,3 +278,14 @@ def test_a_gradient_that_is_differentiated_again_pools_with_indices(backbone):
     with Spy():
         subject.model().loss(subject.episodes()[:1], subject.labels()[:1])
     assert set(plain_calls) == {False}
+
+
+@pytest.mark.parametrize("method", ["finetune", "reptile", "transductive-finetune"])
+def test_fine_tuning_does_not_favour_the_class_with_most_shots(method):
+    data = features(8, 110, dim=32, spread=1.0)
+    vectors, labels = np.asarray(data.vectors, "f"), np.array(data.labels)
+    place = np.arange(len(labels)) % 110
+    known, asked = place < np.where(labels == "c000", 100, 3), place >= 100
+    classifier = fsz.Classifier(method=method, backbone="identity")
+    classifier.fit(vectors[known], labels[known])
+    assert classifier.score(vectors[asked], labels[asked]) > 0.9

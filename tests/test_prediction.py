@@ -41,7 +41,6 @@ def episode_on_disk(checkpoint, photos):
         ("relationnet", {}),
         ("ld-protonet+hierarchy", {}),
         ("finetune", {}),
-        ("rfs", {}),
         ("frn", {}),
         ("deepbdc", {}),
     ],

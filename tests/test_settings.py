@@ -59,7 +59,7 @@ def test_config_has_the_dataset_a_stages_head_and_the_precision_used(run):
     assert [result.config["pretrain.head.scale"] for result in (first, second)] == [10, 2]
     assert second.stages[0].losses != first.stages[0].losses
     stored = json.loads((second.directory / "result.json").read_text())["settings"]
-    assert stored["stages"]["pretrain"]["head"]["options"] == {"scale": 2, "lengths": False}
+    assert stored["stages"]["pretrain"]["head"]["options"]["scale"] == 2
     assert run("baseline++", second.config).stages[0].losses == second.stages[0].losses
 
 

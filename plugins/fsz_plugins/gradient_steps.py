@@ -11,28 +11,22 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.func import vmap
+from torch.nn import functional as F
 
 import fsz
 from fsz_plugins.derivatives import Weights, is_batched, under_weights, with_pull_back
 from fsz_plugins.episode_passes import Statistics, minibatch, query_features, support_features, view
 from fsz_plugins.inner_adam import InnerAdam
 from fsz_plugins.inner_pass import InnerPass, Moments
+from fsz_plugins.step_sizes import OF_TASK, StepSizes, shared_by_ways
 
-_OF_TASK = "task:"
-"""Marks those of θ that the head made for this episode."""
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
 
 
 class GradientSteps(fsz.Adapter):
     """θ' = θ - α ∇ loss(support), repeated: Eq. 1 and Algorithm 2 of Finn et al. 2017.
 
-    BatchNorm uses the `support` set's statistics, the `running` ones of an earlier stage, or each
-    `batch`'s own, which is the paper's transductive form. `clip` bounds the gradient's norm.
-    `learn_lr` is Meta-SGD's rate for each weight, with `head_rates` for those made in an episode
-    too. `entropy` adds that of the queries' labels. A step sees `batch_shots` of each class, or
-    all, and with `views` each step sees them changed in another way. `head_lr`
-    replaces α for the weights that the head makes in an episode. At a `temperature` T, the
-    loss is T² times that of the logits over T, so that shots which are already right still count.
+    docs/methods/maml.md explains each option.
     """
 
     former_defaults = MappingProxyType({"head_rates": False})
@@ -57,14 +51,14 @@ class GradientSteps(fsz.Adapter):
     ) -> None:
         super().__init__()
         self.steps, self.test_steps = steps, steps if test_steps is None else test_steps
-        self.lr, self.clip, self.order, self.statistics = lr, clip, order, statistics
+        self.order, self.statistics = order, statistics
         self.adapts_backbone = backbone
         self.learn_lr, self.head_rates, self.entropy = learn_lr, head_rates, entropy
         self.batch_shots, self.order_matters = batch_shots, bool(batch_shots)
         self.assumes_balance = backbone and statistics == "batch"
         self.transductive = bool(entropy) or self.assumes_balance
-        self.views, self.head_lr, self.temperature = views, head_lr, temperature
-        self.rates = nn.ParameterDict()
+        self.views, self.temperature = views, temperature
+        self.rates = StepSizes(lr, head_lr, clip)
         self.adam = InnerAdam() if optimizer == "adam" else None
 
     def attach(self, model: fsz.Model) -> None:
@@ -72,9 +66,7 @@ class GradientSteps(fsz.Adapter):
         if self.adam is not None:
             self.adam.track(weights)
         if self.learn_lr:
-            weights |= _shared_by_ways(model) if self.head_rates else {}
-            for name, weight in weights.items():
-                self.rates[name.replace(".", "/")] = nn.Parameter(torch.zeros_like(weight))
+            self.rates.learn(weights | (shared_by_ways(model) if self.head_rates else {}))
 
     def _adaptable(self, model: fsz.Model) -> Weights:
         fixed = ("adapter.",) if self.adapts_backbone else ("adapter.", "backbone.")
@@ -102,7 +94,7 @@ class GradientSteps(fsz.Adapter):
         def weights(episode: fsz.Episodes, _: Tensor) -> Weights:
             squares: Weights = {}
             adapted, _task = self._adapt(model, episode, self.steps, {}, squares)
-            kept = (name for name in squares if not name.startswith(_OF_TASK))
+            kept = (name for name in squares if not name.startswith(OF_TASK))
             return adapted | {f"adapter.adam.{name}": squares[name] for name in kept}
 
         return self.each(model, episodes, episodes.coarse, weights)
@@ -154,6 +146,8 @@ class GradientSteps(fsz.Adapter):
     ) -> tuple[Weights, fsz.Task | None]:
         """The model's adapted weights, and the task if the head keeps weights of its own in it."""
         theta, task = self._adaptable(model), None
+        # A way's share of the mean loss falls as ways are added, which only Adam ignores.
+        head_factor = whole.mask.shape[1] if self.adam is None else 1
         for step in range(steps):
             episode = minibatch(whole, self.batch_shots, step)
             if self.views:
@@ -162,15 +156,15 @@ class GradientSteps(fsz.Adapter):
             features, to_backbone = self._features(model, episode, theta, own_memo)
             if step == 0 and (first := _prepared(model, episode, features["support"])).weights:
                 task = first
-                theta |= {_OF_TASK + name: weight for name, weight in task.weights.items()}
+                theta |= {OF_TASK + name: weight for name, weight in task.weights.items()}
             # To first order, the gradient is a constant.
             with torch.no_grad() if self.order == 1 else nullcontext():
                 gradient = self._gradient(model, episode, task, theta, features, to_backbone)
                 if self.adam is not None:
                     gradient = self.adam.directions(gradient, squares)
-                rates = self._rates(gradient, ways=whole.mask.shape[1])
+                rates = self.rates.fixed(gradient, head_factor)
             del features, to_backbone  # to first order, that frees this step's activations
-            alpha = {name: self._learned(name, rates[name]) for name in theta}
+            alpha = {name: self.rates.learned(name, rates[name]) for name in theta}
             theta = {name: _stepped(theta[name], alpha[name], gradient[name]) for name in theta}
         return _separated(theta, task)
 
@@ -231,37 +225,16 @@ class GradientSteps(fsz.Adapter):
         support = features["support"]
         task = task or _prepared(model, episode, support)
         shots, labels = support.flatten(1, 2), episode.support_labels()
-        if self.temperature == 1:
+        if self.temperature == 1 and not self.rates.head_lr:
             support_loss = model.criterion(shots, task, labels)
         else:
             softened = model.score(shots, task) / self.temperature
-            support_loss = self.temperature**2 * fsz.cross_entropy(softened, labels)
+            support_loss = self.temperature**2 * _mean_over_ways(softened, labels, episode.mask)
         if not self.entropy:
             return support_loss
         log_p = model.score(features["query"], task).log_softmax(2)
         query_entropy = -(log_p.exp() * log_p).sum(2).mean()
         return support_loss + self.entropy * query_entropy
-
-    def _rates(self, gradient: Weights, ways: int) -> dict[str, Tensor | float]:
-        """A way's share of the mean loss falls as ways are added, which only Adam ignores."""
-        if not self.head_lr:
-            return dict.fromkeys(gradient, self._clipped_rate(gradient))
-        others = {name: each for name, each in gradient.items() if not name.startswith(_OF_TASK)}
-        head_lr = self.head_lr * (ways if self.adam is None else 1)
-        of_head: dict[str, Tensor | float] = dict.fromkeys(gradient, head_lr)
-        return of_head | dict.fromkeys(others, self._clipped_rate(others))
-
-    def _clipped_rate(self, gradient: Weights) -> Tensor | float:
-        """`lr`, shrunk as if the gradient were no longer than `clip`."""
-        if not (self.clip and gradient):
-            return self.lr
-        length = fsz.root(torch.stack([each.square().sum() for each in gradient.values()]).sum())
-        return self.lr * self.clip / length.clamp_min(self.clip)
-
-    def _learned(self, name: str, alpha: Tensor | float) -> Tensor | float:
-        """Meta-SGD's α for one weight."""
-        key = name.replace(".", "/")
-        return alpha * (1 + self.rates[key]) if key in self.rates else alpha
 
     def _adapted(
         self,
@@ -285,31 +258,17 @@ class GradientSteps(fsz.Adapter):
         return under_weights(model, weights, finish)
 
 
+def _mean_over_ways(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+    """The cross-entropy with each way counted alike. A fast head would learn their sizes."""
+    losses = F.cross_entropy(logits[0], labels[0], reduction="none").view(mask.shape)
+    return (losses.sum(2) / mask.sum(2)).mean()
+
+
 def _stepped(theta: Tensor, alpha: Tensor | float, gradient: Tensor) -> Tensor:
     """θ - α ∇ loss, which is Eq. 1, in one operator."""
     if isinstance(alpha, Tensor):
         return torch.addcmul(theta, alpha, gradient, value=-1)
     return torch.sub(theta, gradient, alpha=alpha)
-
-
-@torch.no_grad()
-def _shared_by_ways(model: fsz.Model) -> Weights:
-    """Blanks for the weights that the head makes in an episode. An axis that grows has length 1."""
-
-    def shapes(ways: int) -> dict[str, torch.Size]:
-        mask = torch.ones(1, ways, ways, dtype=torch.bool)
-        support = torch.randn(*mask.shape, *model.feature_shape)
-        coarse = torch.zeros(1, ways, dtype=torch.int64)
-        task = model.eval().prepare(fsz.Episodes(support, mask, support[0], coarse, 1, True))
-        return {name: weight.shape for name, weight in task.weights.items()}
-
-    few, more = shapes(2), shapes(3)
-    return {
-        _OF_TASK + name: torch.zeros(
-            [a if a == b else 1 for a, b in zip(few[name], more[name], strict=True)]
-        )
-        for name in few
-    }
 
 
 def _ready_for_vmap(head: nn.Module) -> AbstractContextManager[None]:
@@ -324,6 +283,6 @@ def _prepared(model: fsz.Model, episode: fsz.Episodes, support: Tensor) -> fsz.T
 
 def _separated(theta: Weights, task: fsz.Task | None) -> tuple[Weights, fsz.Task | None]:
     """Those of θ that are the model's, and the task with the others."""
-    own = {name.removeprefix(_OF_TASK): w for name, w in theta.items() if name.startswith(_OF_TASK)}
-    weights = {name: w for name, w in theta.items() if not name.startswith(_OF_TASK)}
+    own = {name.removeprefix(OF_TASK): w for name, w in theta.items() if name.startswith(OF_TASK)}
+    weights = {name: w for name, w in theta.items() if not name.startswith(OF_TASK)}
     return weights, task and replace(task, weights=own)

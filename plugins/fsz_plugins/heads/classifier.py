@@ -22,16 +22,21 @@ class Classifier(fsz.Head):
 class CosineClassifier(fsz.Head):
     """The pretraining head of Baseline++ (Chen et al. 2019).
 
-    With `lengths`, each class also learns a factor on its cosine, as in the authors' code.
+    As in the authors' code, `lengths` lets each class learn a factor on its cosine, and
+    `scale_for_many` replaces `scale` above 200 classes.
     """
 
     fixed_classes = True
 
     def __init__(
-        self, context: fsz.Context, scale: PositiveFloat = 20.0, lengths: bool = False
+        self,
+        context: fsz.Context,
+        scale: PositiveFloat = 20.0,
+        lengths: bool = False,
+        scale_for_many: PositiveFloat | None = None,
     ) -> None:
         super().__init__()
-        self.scale = scale
+        self.scale = scale_for_many if scale_for_many and len(context.classes) > 200 else scale
         self.directions = nn.Parameter(0.1 * torch.randn(len(context.classes), context.dim))
         self.lengths = nn.Parameter(torch.ones(len(context.classes))) if lengths else 1.0
 

@@ -8,7 +8,6 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 import fsz
-from fsz_plugins.heads.linear import OfTheEpisode
 from fsz_plugins.heads.shots import Shots
 
 
@@ -26,7 +25,7 @@ def solve_ridge(gram: Tensor, right: Tensor, penalty: Tensor | float) -> Tensor:
     return torch.linalg.solve_ex(gram + ridge, right).result
 
 
-class Ridge(OfTheEpisode):
+class Ridge(fsz.Head):
     """λ and the logits' scale α are learned. The paper's shift β cannot change a softmax.
 
     `bias` is the authors' column of ones. If `relative`, λ counts in the shots' mean squared
@@ -47,9 +46,9 @@ class Ridge(OfTheEpisode):
         self.log_scale = nn.Parameter(torch.tensor(math.log(scale)))
         self.bias, self.relative = bias, relative
 
-    def episode_weights(self, task: fsz.Task) -> dict[str, Tensor]:
+    def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
         shots = Shots.of(task)
         penalty = self.log_penalty.exp() * (shots.spread() if self.relative else 1)
         x = torch.cat([shots.features, shots.real * self.bias], 2)
         solution = ridge_regression(x, shots.labels, penalty) * self.log_scale.exp()
-        return {"weight": solution[:, :-1].mT, "bias": solution[:, -1]}
+        return torch.baddbmm(solution[:, -1:].mT, solution[:, :-1].mT, query.mT).mT
