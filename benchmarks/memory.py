@@ -53,8 +53,7 @@ def counted(plan, known):
 
     def step(stage):
         trainer = stage_cache.trainer_of(stage._replace(model=moved(stage.model)), on_gpu)
-        if trainer.learner.sequential:
-            trainer.learner.start(trainer.model, trainer.data)
+        trainer.learner.start(trainer.model, trainer.data)
         trainer.step()
 
     def evaluate(draw):
