@@ -32,8 +32,7 @@ def list_entries(
         elif kind == "methods":
             rows = [_with_figures(entry) for entry in registry.listing(kind)]
         else:
-            entries = registry.listing(kind)
-            rows = [{"name": e.name, "summary": e.summary, "plugin": e.plugin} for e in entries]
+            rows = [_row(entry) for entry in registry.listing(kind)]
     if as_json:
         print_json(rows)
     elif kind == "plugins":
@@ -49,11 +48,15 @@ def list_entries(
             errors.print(plain(problem), style="yellow", soft_wrap=True)
 
 
+def _row(entry: Entry) -> dict[str, Any]:
+    return {"name": entry.name, "summary": entry.summary, "plugin": entry.plugin}
+
+
 def _with_figures(method: Entry) -> dict[str, Any]:
-    row = {"name": method.name, "summary": method.summary, "plugin": method.plugin}
     measured = method.target.get("measured")
     tables = measured.items() if isinstance(measured, dict) else ()
-    return row | {"measured": {name: each for name, each in tables if isinstance(each, dict)}}
+    figures = {name: each for name, each in tables if isinstance(each, dict)}
+    return _row(method) | {"measured": figures}
 
 
 def _print_methods(rows: list[dict[str, Any]]) -> None:

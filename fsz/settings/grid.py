@@ -93,10 +93,8 @@ def _pop_entries(grid: Table) -> list[Table]:
 
 def _pop_datasets(grid: Table, named: bool) -> list[Any]:
     """A `dataset` that the caller `named` replaces the grid's list."""
-    several, one = (
-        checked("datasets", grid.pop("datasets", []), list[Any]),
-        grid.pop("dataset", None),
-    )
+    several = checked("datasets", grid.pop("datasets", []), list[Any])
+    one = grid.pop("dataset", None)
     if several and one is not None and not named:
         raise InputError("A grid has datasets, or else a dataset. Remove one.")
     return several if several and one is None else [one]

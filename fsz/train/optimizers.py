@@ -70,16 +70,14 @@ def rate(learner: Learner, step: int) -> float:
     left = 1 - step / learner.steps
     reached = [drop for drop in learner.drops if step >= drop[0] * learner.steps]
     _, dropped = max(reached, default=(0, 1))
-    return (
-        dropped
-        * {
-            "triangle": min(1, (step + 1) / (_WARM_UP * learner.steps), left / (1 - _WARM_UP)),
-            "linear": left,
-            "cosine": (1 - math.cos(math.pi * left)) / 2,
-            "halving": 0.5 ** (step // learner.halve_every),
-            "constant": 1,
-        }[learner.schedule]
-    )
+    scheduled = {
+        "triangle": min(1, (step + 1) / (_WARM_UP * learner.steps), left / (1 - _WARM_UP)),
+        "linear": left,
+        "cosine": (1 - math.cos(math.pi * left)) / 2,
+        "halving": 0.5 ** (step // learner.halve_every),
+        "constant": 1,
+    }[learner.schedule]
+    return dropped * scheduled
 
 
 class Optimizers:

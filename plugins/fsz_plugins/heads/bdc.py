@@ -8,12 +8,13 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 import fsz
+from fsz_plugins.heads.linear import OfTheEpisode
 
 _EPSILON = 1e-5
 """Under the root, as the authors have it."""
 
 
-class Bdc(fsz.Head):
+class Bdc(OfTheEpisode):
     """An image is the double-centred matrix of distances between its map's channels.
 
     Maps with more than `channels` are first narrowed by a learned layer. The logit is minus the
@@ -52,8 +53,7 @@ class Bdc(fsz.Head):
         return {"weight": self.scale * weight, "bias": self.scale * bias}
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        weight, bias = task.weights["weight"], task.weights["bias"]
-        return torch.baddbmm(bias.unsqueeze(2), weight, self._vectors(query).mT).mT
+        return super().forward(self._vectors(query), task)
 
     def _vectors(self, maps: Tensor) -> Tensor:
         """`[..., C, H, W]` to the upper triangles of their matrices."""

@@ -27,7 +27,7 @@ class Logistic(OfTheEpisode):
         x = _Regression(shots.centred(), penalty=2 / self.cost)
         labels = shots.labels.mT.contiguous()  # [E, W, N], for a vectorised softmax
         logits = ahead = torch.zeros_like(labels)
-        shares = (shots.real / shots.real.sum(1, keepdim=True)).contiguous()
+        shares = shots.shares()
         for step in range(self.steps):
             targets = torch.add(ahead, labels - ahead.softmax(1), alpha=2)
             previous, logits = logits, x.fitted(targets) + targets @ shares

@@ -22,9 +22,13 @@ class Shots(NamedTuple):
         one_hot = torch.eye(ways, device=real.device, dtype=real.dtype).repeat_interleave(shots, 0)
         return cls(task.support.flatten(1, 2) * real, one_hot * real, real)
 
+    def shares(self) -> Tensor:
+        """Each shot's weight in a mean, `[E, N, 1]`."""
+        return self.real / self.real.sum(1, keepdim=True)
+
     def mean(self, values: Tensor) -> Tensor:
         """Over the real shots: `[E, N, K]` to `[E, 1, K]`."""
-        return (self.real / self.real.sum(1, keepdim=True)).mT @ values
+        return self.shares().mT @ values
 
     def centred(self) -> Tensor:
         return (self.features - self.mean(self.features)) * self.real
