@@ -128,6 +128,11 @@ def fsz_datasets() -> list[Entry]:
         ("cifar-fs", "datasets.cifar:CifarFs", "CIFAR-100, Bertinetto's 64 / 16 / 20 classes"),
         ("fc100", "datasets.cifar:Fc100", "CIFAR-100, split by coarse class"),
         ("cub", "datasets.cub:Cub", "CUB-200-2011 birds, 100 / 50 / 50 classes"),
+        (
+            "tiny-imagenet",
+            "datasets.tiny_imagenet:TinyImageNet",
+            "200 classes at 64 px; our 100 / 50 / 50 split, and a hierarchy from WordNet",
+        ),
         ("mini-imagenet", "datasets.imagenet:MiniImageNet", "Ravi's split, from your own copy"),
         ("tiered-imagenet", "datasets.imagenet:TieredImageNet", "Ren's split, from your own copy"),
         (

@@ -17,6 +17,7 @@ class Place(NamedTuple):
 
     coarse: str | None
     split: str | None
+    above: tuple[str, ...] = ()
 
 
 class Found(NamedTuple):
@@ -178,8 +179,8 @@ class Benchmark(fsz.Source):
         counts: Counter[str] = Counter()
         for each in found:
             counts[each.label] += 1
-            coarse, name = self.classes[each.label].coarse, "/".join(each.path[-3:])
-            yield fsz.Sample(each.image, each.label, name, coarse, self.split_of(each))
+            (coarse, _, above), name = self.classes[each.label], "/".join(each.path[-3:])
+            yield fsz.Sample(each.image, each.label, name, coarse, self.split_of(each), above)
         self._require_complete(counts)
 
     def _require_complete(self, counts: Counter[str]) -> None:

@@ -101,4 +101,4 @@ class Fc100(CifarFs):
         lists = zip(SPLITS, map(json.loads, texts[len(SPLITS) :]), strict=True)
         splits = {coarse: split for split, names in lists for coarse in names}
         places = super().read_classes(texts).items()
-        return {fine: Place(coarse, splits[coarse]) for fine, (coarse, _) in places}
+        return {fine: Place(coarse, splits[coarse]) for fine, (coarse, *_) in places}

@@ -28,7 +28,7 @@ _LARGEST_ILSVRC_CLASS = 1300
 _ORIGINAL_NAME = re.compile(r"n\d{8}_(\d+)\.")
 
 
-class _ImageNet(Benchmark):
+class ImageNet(Benchmark):
     origin = "imagenet"
     image_size = 84
     augmentation = fsz.PHOTOS
@@ -63,7 +63,7 @@ def _originals(found: list[Found]) -> dict[str, list[Found]]:
     return {label: [each for *_, each in sorted(files)] for label, files in numbered.items()}
 
 
-class MiniImageNet(_ImageNet):
+class MiniImageNet(ImageNet):
     """The images and the split of Ravi and Larochelle 2017."""
 
     title = "miniImageNet"
@@ -140,7 +140,7 @@ class MiniImageNet(_ImageNet):
                         yield Found(label, (path.name, str(row)), stored["image_data"][row])
 
 
-class TieredImageNet(_ImageNet):
+class TieredImageNet(ImageNet):
     """The classes and the split of Ren et al. 2018."""
 
     title = "tieredImageNet"
@@ -204,7 +204,7 @@ def _pairs(text: str) -> list[tuple[str, str]]:
     return [(row[1], row[0]) for row in csv.reader(text.splitlines()) if row]
 
 
-class McfsImageNet(_ImageNet):
+class McfsImageNet(ImageNet):
     """The hierarchy of Liu et al. 2020. The split and the images, unpublished, are ours."""
 
     title = "mcfsImageNet, which is drawn from the full ImageNet and not ImageNet-1k"
@@ -220,7 +220,7 @@ class McfsImageNet(_ImageNet):
     _LEAST_IMAGES, _LEAST_SHARE = 25, 0.9
 
     def read_classes(self, texts: list[str]) -> dict[str, Place]:
-        pairs = sorted(bracketed_lists(texts[0]), key=lambda pair: _shuffled(pair[1]))
+        pairs = sorted(bracketed_lists(texts[0]), key=lambda pair: shuffled(pair[1]))
         places, trained = {}, set()
         splits = iter(["test"] * self._TEST + ["val"] * self._VAL)
         for coarse, fine in pairs:
@@ -232,7 +232,7 @@ class McfsImageNet(_ImageNet):
         taken: Counter[str] = Counter()
         chosen = []
         originals = (each for files in _originals(found).values() for each in files)
-        for each in sorted(originals, key=lambda each: _shuffled(each.path[-1].partition(".")[0])):
+        for each in sorted(originals, key=lambda each: shuffled(each.path[-1].partition(".")[0])):
             taken[each.label] += 1
             if taken[each.label] <= self._IMAGES:
                 chosen.append(each)
@@ -249,5 +249,5 @@ class McfsImageNet(_ImageNet):
         return chosen
 
 
-def _shuffled(name: str) -> bytes:
+def shuffled(name: str) -> bytes:
     return hashlib.sha256(name.encode()).digest()
