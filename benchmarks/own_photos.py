@@ -20,6 +20,7 @@ from sklearn.metrics import roc_auc_score
 
 import fsz
 from fsz.api.teaching import Teacher
+from fsz.data.taxonomy import Parent, Taxonomy
 from fsz.evaluate.assessing import Answers
 from fsz.evaluate.taught import Taught
 from fsz.model.model import Model
@@ -69,7 +70,7 @@ class Piece(fsz.Backbone):
 
 def answers_of(taught, features, labels):
     logits = taught.support.logits(features) * taught.calibration.scale
-    return Answers.of(logits, np.searchsorted(taught.classes, labels))
+    return Answers.of(logits, np.searchsorted(taught.classes, labels), taught.taxonomy)
 
 
 def auto(data, support):
@@ -114,7 +115,8 @@ def scikit_learn(*pieces):
 
         fitted = LogisticRegression(C=1000, max_iter=1000).fit(unit(support), support.labels)
         logits = torch.from_numpy(fitted.decision_function(unit(data.test)))
-        return Answers.of(logits, np.searchsorted(fitted.classes_, data.test.labels))
+        flat_classes = Taxonomy([Parent()] * len(fitted.classes_))
+        return Answers.of(logits, np.searchsorted(fitted.classes_, data.test.labels), flat_classes)
 
     return answers
 
@@ -195,7 +197,7 @@ def mislabelled(sets, embedded):
             taught = data.teach(replace(support, labels=labels))
             held = taught.held_out
             found = Answers.of(
-                held.logits * taught.calibration.scale, taught.support.ways[held.rows]
+                held.logits * taught.calibration.scale, taught.support.ways[held.rows], taught.taxonomy
             )
             listed = held.rows[found.suspects()]
             counts.append((len(swapped), len(listed), np.isin(swapped, listed).sum()))

@@ -39,11 +39,15 @@ def by_class(folder, start, count):
     return {name: found[name][start : start + count] for name in sorted(found)}
 
 
+def grocery(data):
+    folder = next(data.rglob("iconic-images-and-descriptions")).parent
+    return PhotoSet(by_class(folder / "train", 5, 10), by_class(folder / "test", 4, 10))
+
+
 def photo_sets(data):
-    grocery = next(data.rglob("iconic-images-and-descriptions")).parent
     eurosat, trash = next(data.rglob("EuroSAT_RGB")), next(data.rglob("dataset-resized"))
     return {
-        "Grocery": PhotoSet(by_class(grocery / "train", 5, 10), by_class(grocery / "test", 4, 10)),
+        "Grocery": grocery(data),
         "EuroSAT": PhotoSet(by_class(eurosat, 36, 48), by_class(eurosat, 84, 60)),
         "TrashNet": PhotoSet(by_class(trash, 36, 25), by_class(trash, 61, 70)),
     }

@@ -7,6 +7,7 @@ from .api.comparing import compare as compare
 from .api.data_summary import data_info as data_info
 from .api.exporting import export as export
 from .api.fitting import fit as fit
+from .api.predictor import Answer as Answer
 from .api.predictor import Prediction as Prediction
 from .api.running import run as run
 from .data.dataset import Dataset as Dataset
@@ -37,6 +38,7 @@ from .errors import FszError as FszError
 from .errors import InputError as InputError
 from .errors import listed as listed
 from .model.learner import Learner as Learner
+from .model.limits import require_table as require_table
 from .model.model import Model as Model
 from .model.operations import IGNORED as IGNORED
 from .model.operations import best_slot as best_slot
@@ -53,7 +55,9 @@ from .model.parts import Head as Head
 from .model.parts import Prototypes as Prototypes
 from .model.parts import Task as Task
 from .model.parts import Transform as Transform
+from .model.parts import Tree as Tree
 from .model.parts import Wrapper as Wrapper
+from .model.shots import Shots as Shots
 from .plugins.hookspecs import API_VERSION as API_VERSION
 from .plugins.hookspecs import Entry as Entry
 from .plugins.hookspecs import hookimpl as hookimpl

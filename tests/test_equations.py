@@ -19,7 +19,7 @@ from fsz_plugins.heads import relation
 from fsz_plugins.heads.attention_knn import AttentionKnn
 from fsz_plugins.heads.linear import Linear
 from fsz_plugins.heads.metric import Cosine, Euclidean
-from fsz_plugins.hierarchy import Hierarchy
+from fsz_plugins.hierarchy.wrapper import Hierarchy
 from fsz_plugins.learners.episodic import rotated
 from fsz_plugins.local_descriptor import LocalDescriptor
 

@@ -25,7 +25,6 @@ from fsz_plugins.heads import auto_settings
 from fsz_plugins.heads.auto import Auto
 from fsz_plugins.heads.kernel_ridge import KernelRidge, Proker
 from fsz_plugins.heads.named import Gda, TipAdapter, ZeroShot
-from fsz_plugins.heads.shots import Shots
 
 DIM = 10
 CONTEXT = fsz.Context((DIM,), (), (), dim=DIM)
@@ -97,7 +96,7 @@ def test_kernel_ridge_is_scikit_learns(counts):
 @given(COUNTS)
 def test_autos_held_out_evidence_is_that_of_leaving_each_shot_out(counts):
     _, F, _, Y, task = problem(counts)
-    shots, K = Shots.of(task), F @ F.T + 1
+    shots, K = task.shots, F @ F.T + 1
     likelihoods = torch.zeros(len(auto_settings._SCALES), dtype=torch.float64)
     for row in (row for row in range(len(F)) if Y[row] @ Y.sum(0) > 1):
         rest = torch.arange(len(F)) != row

@@ -14,6 +14,7 @@ from fsz.data.features import Rescaling
 from fsz.data.pixels.preprocessing import WIDEST_CROPPED, Preprocessing
 from fsz.data.store import as_input
 from fsz.errors import InputError
+from fsz.evaluate.novelty import is_unknown
 from fsz.runtime.outputs import Output
 
 _FITTING = {
@@ -61,7 +62,7 @@ class _Graph(nn.Module):
         if not self.limits:
             return (probabilities,)
         novelty = self.limits.novelty(self.support.signs_at_once(features))
-        return probabilities, novelty, novelty > 1
+        return probabilities, novelty, is_unknown(novelty)
 
 
 def export(
@@ -118,6 +119,7 @@ def export(
     metadata = {
         "classes": classifier.classes_.tolist(),
         "coarse": classifier.coarse_,
+        "above": classifier.taught_.taxonomy.above,
         "preprocessing": how and _in_words(how),
         "method": model.method,
     }

@@ -136,7 +136,8 @@ def _from_the_support(classifier: Classifier) -> Assessment:
     )
     if held is None:
         return found
-    answers = Answers.of(held.logits * taught.calibration.scale, taught.support.ways[held.rows])
+    logits, ways = held.logits * taught.calibration.scale, taught.support.ways[held.rows]
+    answers = Answers.of(logits, ways, taught.taxonomy)
     found.estimate = estimate = percent(answers.right) or 0.0
     found.estimate_photos = len(np.unique(shown.photos[held.rows]))
     found.estimate_ci95 = wilson_interval(estimate, found.estimate_photos)
@@ -173,5 +174,7 @@ def _with_details(found: Assessment, answers: Answers, source: str) -> Assessmen
         "per_class": answers.per_class(names, taught.support.ways),
         "confusions": answers.confusions(names),
         "coverage": answers.coverage(),
+        "levels": answers.levels(taught.taxonomy),
+        "fallbacks": answers.fallbacks(taught.taxonomy),
     }
     return found.model_copy(update=details)

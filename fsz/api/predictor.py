@@ -17,6 +17,8 @@ from fsz.data.queries import Queries
 from fsz.data.source import Reading
 from fsz.errors import InputError, listed, require_within
 from fsz.evaluate.embedding import Embedder
+from fsz.evaluate.fallback import NO_ANSWER, Candidates
+from fsz.evaluate.novelty import is_unknown
 from fsz.evaluate.taught import Taught
 from fsz.results.store import holds_a_classifier
 from fsz.settings.request import MODEL_OPTIONS, RunOptions
@@ -29,6 +31,22 @@ class Guess(NamedTuple):
     label: Any
     probability: float
     coarse: str | None
+
+
+class Answer(NamedTuple):
+    """The most specific thing that the classifier is sure of."""
+
+    name: Any
+    """A class's label, or the name of an ancestor. None if it is sure of nothing."""
+    is_class: bool
+    lineage: tuple[str, ...]
+    """Its own ancestors, from the top."""
+    probability: float | None
+
+    def __str__(self) -> str:
+        if self.name is None:
+            return "not sure"
+        return str(self.name) if self.is_class else f"some kind of {self.name}"
 
 
 class Prediction(NamedTuple):
@@ -83,11 +101,12 @@ class Predictor:
         self,
         X: Any,
         y: Any = None,
-        coarse: Sequence[str] | None = None,
+        coarse: Sequence[Any] | None = None,
         names: Mapping[Any, str] | None = None,
     ) -> Self:
         """Take images and labels, or alone anything that serves as a dataset.
 
+        `coarse` has for each image a parent, or several ancestors from the top down to that.
         `names` says in words what labels mean, for a backbone that reads text.
         """
         teacher, examples = Teacher.first(self.options(), X, y, coarse)
@@ -97,7 +116,7 @@ class Predictor:
         self,
         X: Any,
         y: Any = None,
-        coarse: Sequence[str] | None = None,
+        coarse: Sequence[Any] | None = None,
         classes: Any = None,
         names: Mapping[Any, str] | None = None,
     ) -> Self:
@@ -142,9 +161,9 @@ class Predictor:
         if getattr(self, "model_", None) is not taught.model:
             self._embedder = Embedder(taught.model, teacher.device)
         self.teacher_, self.taught_, self.model_ = teacher, taught, taught.model
-        self.classes_, self.coarse_ = taught.classes, taught.coarse
+        self.classes_, self.coarse_ = taught.classes, taught.taxonomy.coarse
         self.device_, self.preprocessing_ = teacher.device, teacher.inputs.preprocessing
-        self.notes_ = reading.remarks() + taught.model.notes(taught.coarse)
+        self.notes_ = reading.remarks() + taught.model.notes(self.coarse_)
         self.left_out_ = reading.left_out
         for note in self.notes_:
             progress.say(note)
@@ -197,22 +216,42 @@ class Predictor:
     def top_k(self, X: Any, k: int = 3) -> list[list[Guess]]:
         """For each image, the k most probable classes, best first."""
         require_within("k", k, 1, np.inf)
-        return [guesses for rows in self._blocks(X) for guesses in self._guesses(rows, k)]
+        blocks = map(self.logits_of, self._blocks(X))
+        return [guesses for logits in blocks for guesses in self._guesses(logits, k)]
 
     def classify(self, X: Any, top: int = 3) -> list[Prediction]:
         """For each image, all that `fsz predict` gives."""
+        return [prediction for prediction, _ in self.judge(X, top, None)]
+
+    def answer(self, X: Any, confidence: float = 0.95) -> list[Answer]:
+        """For each image its class, or else the lowest ancestor that is so probable."""
+        return [answer for _, answer in self.judge(X, 1, confidence) if answer]
+
+    def judge(
+        self, X: Any, top: int, confidence: float | None
+    ) -> list[tuple[Prediction, Answer | None]]:
+        """`classify` and `answer` in one pass."""
         require_within("top", top, 1, np.inf)
+        if confidence is not None and not 0 < confidence < 1:
+            raise InputError(
+                f"A confidence lies between 0 and 1, as 0.95 does, and not {confidence}."
+            )
         queries = self.queries(X)
-        guesses: list[list[Guess]] = []
-        novelties: list[float | None] = []
-        for rows in self._blocks(queries):
-            guesses += self._guesses(rows, top)
-            found = self.novelty_of(rows)
-            novelties += [None] * len(rows) if found is None else found.tolist()
-        paths: Iterable[str] = queries.names or (f"row {row}" for row in range(len(guesses)))
+        rows: list[Any] = []
+        for block in self._blocks(queries):
+            logits, novelty = self.logits_of(block), self.novelty_of(block)
+            nothing = [None] * len(block)
+            rows += zip(
+                self._guesses(logits, top),
+                nothing if novelty is None else novelty.tolist(),
+                nothing if novelty is None else is_unknown(novelty).tolist(),
+                nothing if confidence is None else self._answers(logits, novelty, confidence),
+                strict=True,
+            )
+        paths: Iterable[str] = queries.names or (f"row {row}" for row in range(len(rows)))
         return [
-            Prediction(path, *best[0], novelty, None if novelty is None else novelty > 1, best)
-            for path, best, novelty in zip(paths, guesses, novelties, strict=True)
+            (Prediction._make((path, *best[0], novelty, unknown, best)), answer)
+            for path, (best, novelty, unknown, answer) in zip(paths, rows, strict=True)
         ]
 
     @property
@@ -228,8 +267,27 @@ class Predictor:
         limits = self.taught_.calibration.limits
         return limits.novelty(self.taught_.support.signs(features)) if limits else None
 
-    def _guesses(self, rows: Tensor, count: int) -> list[list[Guess]]:
-        logits, names = self.logits_of(rows), self.classes_.tolist()
+    def _answers(self, logits: Tensor, novelty: Tensor | None, confidence: float) -> list[Answer]:
+        taxonomy, labels = self.taught_.taxonomy, self.taught_.labels
+        candidates = Candidates.of(logits.softmax(1), taxonomy)
+        if novelty is not None:
+            candidates = candidates.without(is_unknown(novelty).numpy())
+        answers = []
+        for row, level in enumerate(candidates.levels_at(confidence).tolist()):
+            place, probability = (each[row, level].item() for each in candidates)
+            if level == NO_ANSWER:
+                answers.append(Answer(None, False, (), None))
+            elif level == taxonomy.depth:
+                answers.append(
+                    Answer(labels[place], True, taxonomy.parents[place].lineage, probability)
+                )
+            else:
+                *above, name = taxonomy.nodes[place]
+                answers.append(Answer(name, False, tuple(above), probability))
+        return answers
+
+    def _guesses(self, logits: Tensor, count: int) -> list[list[Guess]]:
+        names = self.taught_.labels
         best = logits.topk(min(count, len(names))).indices
         probabilities = logits.softmax(1).gather(1, best)
         return [
@@ -237,15 +295,21 @@ class Predictor:
             for ways, values in zip(best.tolist(), probabilities.tolist(), strict=True)
         ]
 
+    @property
+    def block_size(self) -> int:
+        """How many images to score at once."""
+        input_bytes = 4 * math.prod(self.taught_.shown.inputs.shape[1:])
+        by_scores = _SCORES_PER_BLOCK // len(self.classes_)
+        return max(1, min(by_scores, _INPUT_BYTES_PER_BLOCK // input_bytes))
+
     def _blocks(self, X: Any) -> Iterator[Tensor]:
         """Queries as the support set takes them, so that memory does not follow their number."""
         queries = self.queries(X)
         model = self.model_
         self.refuse_queries(len(queries))
-        size = self._embedder.batch_size
+        block = self.block_size
+        size = min(self._embedder.batch_size, block)
         convert = self._embedder if model.embeds_once else self._embedder.inputs
-        input_bytes = 4 * math.prod(self.taught_.shown.inputs.shape[1:])
-        block = min(_SCORES_PER_BLOCK // len(self.classes_), _INPUT_BYTES_PER_BLOCK // input_bytes)
         waiting: list[Tensor] = []
         with progress.track("Classifying", len(queries)) as advance:
             for rows in queries.batches(size):

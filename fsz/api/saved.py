@@ -15,6 +15,7 @@ from torch import Tensor
 from fsz import progress
 from fsz.data.features import Rescaling
 from fsz.data.pixels.preprocessing import Preprocessing
+from fsz.data.taxonomy import reconciled, with_ancestors
 from fsz.errors import InputError, listed
 from fsz.evaluate.calibration import Calibration
 from fsz.evaluate.taught import Shown, Taught
@@ -31,7 +32,6 @@ from fsz.runtime.tensors import (
     load_cached,
     load_tensors,
     prefixed,
-    save_tensors,
     stated_checksum,
     stream_tensors,
 )
@@ -56,6 +56,8 @@ class _Header(BaseModel):
     inputs: Inputs
     labels: list[Label]
     parents: list[str | None]
+    above: dict[str, tuple[str, ...]] = {}
+    """The ancestors of each parent that has some."""
     paths: list[str]
     texts: list[tuple[Label, str]]
     phrases: list[str]
@@ -96,14 +98,16 @@ def require_savable(model: Model) -> None:
 def save(taught: Taught, inputs: Inputs, directory: str | Path) -> None:
     require_savable(taught.model)
     shown, task = taught.shown, taught.support.task
-    if strange := [label for label in taught.classes.tolist() if not isinstance(label, Label)]:
+    if strange := [label for label in taught.labels if not isinstance(label, Label)]:
         raise InputError(f"Only labels of text or numbers can be saved, and not {strange[0]!r}.")
     place, contents = require_place(directory), taught.checkpoint.up_to_date().contents()
+    usual = reconciled(shown.parents)
     header = _Header(
         model_checksum=checksum_of(*contents),
         inputs=inputs,
         labels=shown.labels,
-        parents=shown.parents,
+        parents=[usual[parent].coarse for parent in shown.parents],
+        above=taught.taxonomy.above,
         paths=shown.paths,
         texts=list(taught.texts.items()),
         phrases=list(taught.names),
@@ -120,7 +124,7 @@ def save(taught: Taught, inputs: Inputs, directory: str | Path) -> None:
     if stated_checksum(place / MODEL) != header.model_checksum or not load_cached(place / MODEL):
         stream_tensors(place / MODEL, *contents)
     weights = task.weights if task else {}
-    save_tensors(
+    stream_tensors(
         place / SUPPORT, prefixed(shown=tensors, head=weights), header.model_dump(mode="json")
     )
 
@@ -149,7 +153,7 @@ def load(place: Path, checkpoint: Checkpoint, device: torch.device) -> tuple[Tau
     shown = Shown(
         inputs=stored["features"].to(device),
         labels=header.labels,
-        parents=header.parents,
+        parents=with_ancestors(header.parents, header.above),
         paths=header.paths,
         contents=stored["contents"].numpy().view(np.uint64),
         photos=stored["photos"].numpy().view(np.uint64),

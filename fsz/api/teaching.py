@@ -26,6 +26,7 @@ from fsz.model.checkpoint import Checkpoint
 from fsz.model.loading import ModelLoader
 from fsz.plugins.registry import Registry
 from fsz.settings.request import RunOptions
+from fsz.settings.tables import Table, as_table
 
 _FOR_ANY_IMAGE = ("skip_unreadable", "versions")
 """The reading options that a saved classifier keeps. Others describe one folder's layout."""
@@ -48,7 +49,7 @@ class Teacher:
             options = replace(options, method=registry.default("method_for_fit"))
         if not options.checkpoint and "backbone" not in options.overrides and _are_vectors(X, y):
             options = replace(options, backbone=registry.default("backbone_for_features"))
-        loader = _loader(options, registry)
+        loader = _loader(options, registry, as_table(registry.default("wrapper_for_fit")))
         request = loader.data_request()
         examples = read_examples(X, y, coarse, request, registry)
         model = loader.model(examples.store, examples.rows)
@@ -104,7 +105,7 @@ class Teacher:
     def shown(self, examples: Examples) -> Shown:
         model, rows = self.checkpoint.model, examples.rows
         bank = bank_for(model, examples.store, rows, self.device, cached=examples.on_disk)
-        inputs = bank.gather(np.arange(len(rows)))
+        inputs = bank.whole(len(rows))
         labels, parents = examples.labels, examples.parents
         return Shown(inputs, labels, parents, examples.paths, examples.contents, examples.photos)
 
@@ -157,10 +158,10 @@ def without(taught: Taught, unwanted: Sequence[Any]) -> Taught:
     return Taught(taught.checkpoint, shown.where(~gone), taught.texts, taught.names)
 
 
-def _loader(options: RunOptions, registry: Registry) -> ModelLoader:
+def _loader(options: RunOptions, registry: Registry, added: Table | None = None) -> ModelLoader:
     if options.checkpoint and options.image_size:
         raise InputError("A checkpoint takes images as it trained. Leave out --image-size.")
-    return ModelLoader.of(options, registry)
+    return ModelLoader.of(options, registry, added)
 
 
 def _are_vectors(X: Any, y: Any) -> bool:

@@ -16,6 +16,7 @@ from fsz.data.store import ImageStore
 from fsz.errors import InputError, listed
 from fsz.evaluate.assessing import Answers, percent
 from fsz.evaluate.bank import bank_for
+from fsz.evaluate.novelty import is_unknown
 from fsz.evaluate.taught import Taught
 from fsz.model.checkpoint import Checkpoint
 from fsz.results.statistics import wilson_interval
@@ -58,23 +59,22 @@ def figures_on(classifier: Predictor, tested: Examples) -> tuple[Answers, dict[s
     model, device = classifier.model_, classifier.device_
     bank = bank_for(model, tested.store, tested.rows, device, cached=tested.on_disk)
     bank.fetch(np.arange(len(ways)))
-    parts, novelties = [], []
-    for start in range(0, len(ways), _PHOTOS_PER_BLOCK):
-        block = np.arange(start, min(len(ways), start + _PHOTOS_PER_BLOCK))
-        features = bank.gather(block)
-        logits = classifier.logits_of(features)[torch.from_numpy(known[block])]
-        parts.append(Answers.of(logits, ways[block][known[block]]))
+    parts, strange = [], np.zeros(len(ways), bool)
+    for start in range(0, len(ways), size := min(_PHOTOS_PER_BLOCK, classifier.block_size)):
+        block = np.arange(start, min(len(ways), start + size))
+        features, scored = bank.gather(block), block[known[block]]
         if (novelty := classifier.novelty_of(features)) is not None:
-            novelties.append(novelty.numpy())
+            strange[block] = is_unknown(novelty).numpy()
+        logits = classifier.logits_of(features)[torch.from_numpy(known[block])]
+        parts.append(Answers.of(logits, ways[scored], classifier.taught_.taxonomy, strange[scored]))
     answers = Answers.joined(parts)
     figures: dict[str, Any] = {"test_photos": len(answers.true), "other_photos": int(sum(~known))}
     if (accuracy := percent(answers.right)) is not None:
         figures["accuracy"], figures["calibration_error"] = accuracy, answers.calibration_error
         figures["ci95"] = wilson_interval(accuracy, len(np.unique(tested.photos[known])))
-    if novelties:
-        unknown = np.concatenate(novelties) > 1
-        figures["called_unknown"] = percent(unknown[known])
-        figures["others_called_unknown"] = percent(unknown[~known])
+    if classifier.taught_.calibration.limits:
+        figures["called_unknown"] = percent(strange[known])
+        figures["others_called_unknown"] = percent(strange[~known])
     return answers, figures
 
 

@@ -69,9 +69,9 @@ def fit(
 
 
 def _print_tables(found: "Assessment") -> None:
-    from fsz.report import fit_tables
+    from fsz.report.fit_tables import class_table, confusion_table, coverage_table, fallback_table
 
-    for make in (fit_tables.class_table, fit_tables.confusion_table, fit_tables.coverage_table):
+    for make in (class_table, confusion_table, coverage_table, fallback_table):
         title, header, rows = make(found)
         if rows:
             line(title, "bold")

@@ -14,7 +14,7 @@ from fsz.runtime.outputs import Output
 from fsz.settings.request import MODEL_OPTIONS
 
 if TYPE_CHECKING:
-    from fsz.api.predictor import Prediction, Predictor
+    from fsz.api.predictor import Answer, Prediction, Predictor
 
 Calibrate = Annotated[bool, typer.Option(help="Without it, probabilities are the head's own.")]
 Saved = Annotated[Path | None, typer.Option(help="The classifier that `fsz fit` saved.")]
@@ -46,6 +46,10 @@ def predict(
     output: Annotated[Path | None, typer.Option(help="Write the answers to this .csv.")] = None,
     overwrite: Overwrite = False,
     top: Annotated[int, typer.Option(min=1, help="Classes to give for each image.")] = 3,
+    confidence: Annotated[
+        float | None,
+        typer.Option(help="Also give the most specific answer that is so probable, such as 0.95."),
+    ] = None,
     calibrate: Calibrate = True,
     balanced_queries: Annotated[
         bool, typer.Option("--balanced-queries", help="Promise about as many images of each class.")
@@ -64,18 +68,19 @@ def predict(
     with stdout_kept_clean(), progress.showing():
         chosen = for_api(options) | {"balanced_queries": balanced_queries, "calibrate": calibrate}
         classifier = _classifier(model, support, **chosen)
-        predictions = classifier.classify(Paths(images), top)
+        judged = classifier.judge(Paths(images), top, confidence)
+    predictions = [prediction for prediction, _ in judged]
     if file:
-        file.write(as_csv([_flat(each) for each in predictions]))
+        file.write(as_csv([_flat(*each) for each in judged]))
     if as_json:
-        print_json([p._asdict() | {"top": [g._asdict() for g in p.top]} for p in predictions])
+        print_json([_nested(*each) for each in judged])
         return
     if file:
         line(f"Wrote {output}, with {len(predictions):,} images.")
     else:
-        console.print(
-            table(("Image", "Class", "Probability", "Novelty", "Next"), map(_row, predictions))
-        )
+        sure = () if confidence is None else (f"{100 * confidence:g}% sure",)
+        header = ("Image", *sure, "Class", "Probability", "Novelty", "Next")
+        console.print(table(header, (_row(*each) for each in judged)))
     if unknown := sum(bool(each.unknown) for each in predictions):
         line(
             f"Unknown: {unknown:,}. With a novelty above 1, an image is probably of no known class."
@@ -84,17 +89,29 @@ def predict(
         line("This method is transductive: each prediction depends on the other images.")
 
 
-def _flat(prediction: "Prediction") -> dict[str, Any]:
+def _nested(prediction: "Prediction", answer: "Answer | None") -> dict[str, Any]:
+    record = prediction._asdict() | {"top": [guess._asdict() for guess in prediction.top]}
+    return record | {"answer": answer._asdict()} if answer else record
+
+
+def _flat(prediction: "Prediction", answer: "Answer | None") -> dict[str, Any]:
     record = prediction._asdict()
     for place, guess in enumerate(record.pop("top")[1:], 2):
         record |= {f"label_{place}": guess.label, f"probability_{place}": guess.probability}
+    if answer:
+        record |= {
+            "answer": answer.name,
+            "answer_is_class": answer.is_class,
+            "answer_probability": answer.probability,
+        }
     return record
 
 
-def _row(found: "Prediction") -> tuple[str, ...]:
+def _row(found: "Prediction", answer: "Answer | None") -> tuple[str, ...]:
     name = f"{found.label} ({found.coarse})" if found.coarse else str(found.label)
     return (
         found.path,
+        *([str(answer)] if answer else []),
         f"unknown; nearest {name}" if found.unknown else name,
         "–" if found.unknown else f"{found.probability:.1%}",
         "–" if found.novelty is None else f"{found.novelty:.2f}",

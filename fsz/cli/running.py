@@ -37,6 +37,8 @@ def _print_result(result: "Result") -> None:
     else:
         scope = f"no retraining. The run used {result.distinct_images:,} distinct images"
     line(f"± is a {meaning}. It covers {scope}.", "dim")
+    if result.levels:
+        line(str(result.levels))
     if published := result.published:
         line(f"Published: {published.accuracy:.2f}% ({published.source})")
         if published.differences:

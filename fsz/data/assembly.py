@@ -49,14 +49,16 @@ def assemble(
     classes = grouping.group_classes(index, rows)
     splits_images = not part and grouping.take_source_splits(classes, index)
     if class_table:
-        before = [(found.coarse, found.split) for found in classes]
+        before = list(map(_place_of, classes))
         grouping.apply_class_table(classes, Path(class_table).expanduser(), part == "more")
-        if source.published and before != [(found.coarse, found.split) for found in classes]:
+        if source.published and before != list(map(_place_of, classes)):
             raise InputError(
                 f"'{name}' has its published hierarchy and split. Changing them with --classes is "
                 "for your own data; here the table may give only a name and a description."
             )
-    grouping.require_all_or_none(classes)
+    if not part:  # a classifier leaves such a class flat
+        grouping.adopt_orphans(classes, reading)
+    grouping.require_splits_for_all_or_none(classes)
     if drawn := classes[0].split is None:
         grouping.draw_split(classes)
     turns = range(4) if source.rotations else [None]
@@ -72,7 +74,7 @@ def assemble(
         published=source.published,
         public=source.public,
         store=store,
-        classes=[grouping.describe(found, turn, index) for found in classes for turn in turns],
+        classes=[grouping.describe(found, turn) for found in classes for turn in turns],
         rows=all_rows,
         labels=np.repeat(np.arange(len(groups)), [len(group) for group in groups]),
         image_splits=image_splits,
@@ -84,11 +86,17 @@ def assemble(
     )
 
 
+def _place_of(found: grouping.Class) -> tuple[object, ...]:
+    return found.coarse, found.split
+
+
 def _classes_in_words(classes: list[grouping.Class]) -> str:
     images = sum(len(found.rows) for found in classes)
     examples = ", ".join(found.name for found in classes[:3]) + ", …" * (len(classes) > 3)
     coarse = len({found.coarse for found in classes} - {None})
     within = f" in {coarse:,} coarse ones" if coarse else ""
+    if levels := max(len(found.above) for found in classes):
+        within += f", under up to {levels} more level{'s' * (levels > 1)}"
     return f"{images:,} images of {len(classes):,} classes ({examples}){within}"
 
 

@@ -20,6 +20,7 @@ class Class:
     rows: list[int] = field(default_factory=list)
     split: str | None = None
     text: str | None = None
+    above: tuple[str, ...] = ()
 
 
 def without_copies(index: Index, rows: list[int], reading: Reading) -> list[int]:
@@ -57,14 +58,21 @@ def _names(index: Index, rows: list[int]) -> list[str]:
 
 def group_classes(index: Index, rows: list[int]) -> list[Class]:
     """Classes by name, each with its rows by content. One name under two parents is two classes."""
+    parents = defaultdict(set)
+    for row in (row for row in rows if index.coarse[row]):
+        parents[index.label[row]].add(index.coarse[row])
+    # An image with no parent takes that of its class's others.
+    only = {label: names.pop() for label, names in parents.items() if len(names) == 1}
     members: dict[tuple[str, str | None], list[int]] = defaultdict(list)
     for row in sorted(rows, key=index.content.__getitem__):
-        members[index.label[row], index.coarse[row]].append(row)
+        members[index.label[row], index.coarse[row] or only.get(index.label[row])].append(row)
     uses = Counter(label for label, _ in members)
     classes = [
         Class(f"{coarse}/{label}" if coarse and uses[label] > 1 else label, coarse, own)
         for (label, coarse), own in members.items()
     ]
+    for found in classes:
+        found.above = max((tuple(index.above[row]) for row in found.rows), key=len)
     return sorted(classes, key=lambda found: found.name)
 
 
@@ -97,23 +105,34 @@ def take_source_splits(classes: list[Class], index: Index) -> bool:
 def apply_class_table(classes: list[Class], file: Path, partial: bool) -> None:
     table = read_class_table(file, [found.name for found in classes], partial)
     for found in (found for found in classes if found.name in table):
-        coarse, split, found.text = table[found.name]
+        coarse, split, found.text, above = table[found.name]
         if coarse and found.coarse and coarse != found.coarse:
             raise InputError(
                 f"The class '{found.name}' has two parents: '{found.coarse}' in the dataset and "
                 f"'{coarse}' in {file.name}. Keep one."
             )
         found.coarse, found.split = coarse or found.coarse, split or found.split
+        found.above = above or found.above
 
 
-def require_all_or_none(classes: list[Class]) -> None:
-    for what, attribute in (("coarse class", "coarse"), ("split", "split")):
-        missing = [found.name for found in classes if getattr(found, attribute) is None]
-        if 0 < len(missing) < len(classes):
-            raise InputError(
-                f"These classes have no {what}, though others do: {listed(missing)}. "
-                "Give one to every class, or to none."
-            )
+def adopt_orphans(classes: list[Class], reading: Reading) -> None:
+    """A class without a parent, among others that have one, is a coarse class of its own."""
+    orphans = [found for found in classes if found.coarse is None]
+    if 0 < len(orphans) < len(classes):
+        above = {found.coarse: found.above for found in classes}
+        for found in orphans:
+            found.coarse, found.above = found.name, above.get(found.name, ())
+        names = listed((found.name for found in orphans), 4)
+        reading.notes.append(f"These classes have no coarse class, so each is its own: {names}.")
+
+
+def require_splits_for_all_or_none(classes: list[Class]) -> None:
+    missing = [found.name for found in classes if found.split is None]
+    if 0 < len(missing) < len(classes):
+        raise InputError(
+            f"These classes have no split, though others do: {listed(missing)}. "
+            "Give one to every class, or to none."
+        )
 
 
 def draw_split(classes: list[Class]) -> None:
@@ -128,7 +147,7 @@ def draw_split(classes: list[Class]) -> None:
         found.split = name
 
 
-def describe(found: Class, turns: int | None, index: Index) -> ClassInfo:
+def describe(found: Class, turns: int | None) -> ClassInfo:
     suffix = "" if turns is None else f"/rot{90 * turns:03}"
-    above = tuple(index.above[found.rows[0]])
-    return ClassInfo(found.name + suffix, found.coarse, found.split or "train", found.name, above)
+    split = found.split or "train"
+    return ClassInfo(found.name + suffix, found.coarse, split, found.name, found.above)

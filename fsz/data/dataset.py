@@ -1,6 +1,5 @@
 """A loaded dataset, and the subsets that training and evaluation draw from."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from fsz.data.phrases import phrase_of
 from fsz.data.pixels.preprocessing import Preprocessing
 from fsz.data.source import Augmentation, Reading
 from fsz.data.store import Store
+from fsz.data.taxonomy import Parent, Taxonomy
 from fsz.errors import InputError, listed
 from fsz.runtime.files import digest
 
@@ -28,6 +28,10 @@ class ClassInfo(NamedTuple):
     """The name without its rotation."""
     above: tuple[str, ...] = ()
     """The ancestors above the coarse class, from the top."""
+
+    @property
+    def parent(self) -> Parent:
+        return Parent(self.coarse, self.above)
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,6 @@ class Subset:
         )
         self.starts = np.cumsum(self.counts) - self.counts
         self.classes = [dataset.classes[class_id] for class_id in self.class_ids]
-        self._coarse_ids: dict[tuple[str, ...], np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.members)
@@ -173,16 +176,12 @@ class Subset:
         rank = np.arange(len(self)) - self.starts[self.labels]
         return self.where(np.isin(self.labels, kept) & (rank < images))
 
+    @cached_property
+    def taxonomy(self) -> Taxonomy:
+        return Taxonomy([info.parent for info in self.classes])
+
     def coarse_ids(self, known: tuple[str, ...]) -> np.ndarray:
-        if known not in self._coarse_ids:
-            self._coarse_ids[known] = coarse_ids((info.coarse for info in self.classes), known)
-        return self._coarse_ids[known]
-
-
-def coarse_ids(names: Iterable[str | None], known: tuple[str, ...]) -> np.ndarray:
-    """Each name's index in `known`. Names that are not there get later indices."""
-    ids: dict[str | None, int] = {name: place for place, name in enumerate(known)}
-    return np.array([ids.setdefault(name, len(ids)) for name in names], np.int64)
+        return self.taxonomy.coarse_ids(known)
 
 
 def padded(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -17,11 +17,12 @@ from fsz.data.features import (
 )
 from fsz.data.loading import DataRequest, load_dataset
 from fsz.data.pixels.preprocessing import Preprocessing
-from fsz.data.reading.arrays import as_labels, as_picture, form_of
+from fsz.data.reading.arrays import as_labels, as_parents, as_picture, form_of
 from fsz.data.reading.objects import images_in_frame, is_frame, is_pair
 from fsz.data.reading.options import ReadingOptions
 from fsz.data.source import Index, Reading, Sample, Source
 from fsz.data.store import Store, open_store
+from fsz.data.taxonomy import Parent
 from fsz.errors import InputError, encodable
 from fsz.plugins.registry import Registry
 
@@ -33,7 +34,7 @@ class Examples:
     store: Store
     rows: np.ndarray
     labels: list[Any]
-    parents: list[str | None]
+    parents: list[Parent]
     preprocessing: Preprocessing | Rescaling
     on_disk: bool
     """They come from files, so their features are worth caching."""
@@ -85,8 +86,7 @@ def read_examples(
         raise InputError(f"With labels, pass a list of images, and not {form_of(X)}.")
     X = X if hasattr(X, "__len__") else list(X)
     labels = as_labels(y, len(X))
-    parents = [None] * len(X) if coarse is None else as_labels(coarse, len(X), "coarse", True)
-    parents = [None if parent is None else str(parent) for parent in parents]
+    parents = as_parents(coarse, len(X))
     if isinstance(request.preprocessing, Rescaling) or holds_vectors(X):
         vectors, places = as_vectors(X), range(len(X))
         how = request.rescaling_for(vectors)
@@ -123,7 +123,7 @@ class _Listed(Source):
             yield Sample(as_picture(image, name), label, name, above=(str(place),))
 
 
-def _of_images(X: Any, labels: list[Any], parents: list[Any], request: DataRequest) -> Examples:
+def _of_images(X: Any, labels: list[Any], parents: list[Parent], request: DataRequest) -> Examples:
     options = request.reading_options()
     source = _Listed(images_in_frame(X, options) if is_frame(X) else list(X), labels, options)
     how = request.preprocessing_for(source, DEFAULT_SIZE, options)
@@ -151,7 +151,7 @@ def _of_dataset(X: Any, request: DataRequest, registry: Registry) -> Examples:
         store=dataset.store,
         rows=dataset.rows,
         labels=[values.get(info.name, info.name) for info in owners],
-        parents=[info.coarse for info in owners],
+        parents=[info.parent for info in owners],
         preprocessing=dataset.preprocessing,
         on_disk=on_disk,
         reading=dataset.reading,

@@ -19,7 +19,10 @@ _SPREADS = (1e-4, 1e4)
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """Vectors `[N, D]` with a label each, and perhaps a coarse label and a split each."""
+    """Vectors `[N, D]` with a label each, and perhaps a coarse label and a split each.
+
+    A coarse label may be several, from the top of a taxonomy down.
+    """
 
     vectors: Any
     labels: Sequence[Any]

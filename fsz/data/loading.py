@@ -18,7 +18,7 @@ from fsz.data.features import (
     vector_digests,
 )
 from fsz.data.pixels.preprocessing import Preprocessing
-from fsz.data.reading.arrays import as_labels
+from fsz.data.reading.arrays import as_labels, as_parents
 from fsz.data.reading.doubts import no_classes_error, one_label_error
 from fsz.data.reading.names import split_name
 from fsz.data.reading.options import ReadingOptions
@@ -138,16 +138,15 @@ def _of_features(features: Features, request: DataRequest) -> Dataset:
     vectors = as_vectors(features.vectors)
     count = len(vectors)
     labels = as_labels(features.labels, count)
-    coarse, splits = (
-        [None] * count if values is None else as_labels(values, count, what, optional=True)
-        for what, values in (("coarse", features.coarse), ("splits", features.splits))
-    )
+    parents, splits = as_parents(features.coarse, count), [None] * count
+    if features.splits is not None:
+        splits = as_labels(features.splits, count, "splits", optional=True)
     index = Index()
     for row, content in enumerate(vector_digests(vectors)):
         name = f"row {row}"
-        parent = None if coarse[row] is None else str(coarse[row])
+        coarse, above = parents[row]
         split = None if splits[row] is None else split_name(str(splits[row]), name)
-        index.add(Sample(b"", str(labels[row]), name, parent, split), content)
+        index.add(Sample(b"", str(labels[row]), name, coarse, split, above), content)
     source, how = Source(), request.rescaling_for(vectors)
     source.published = False
     if how != Rescaling():

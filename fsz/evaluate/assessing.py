@@ -7,9 +7,12 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
+from fsz.data.taxonomy import Taxonomy
+from fsz.evaluate.fallback import NO_ANSWER, Candidates
+from fsz.evaluate.levels import levels_of
 from fsz.evaluate.scores import calibration_error, overconfidence_by_bin
-from fsz.results.assessment import ClassScore, Coverage
-from fsz.results.result import Confusion
+from fsz.results.assessment import ClassScore, Coverage, Fallback
+from fsz.results.result import Confusion, Levels
 
 _PROBABILITIES = (0.0, 0.5, 0.7, 0.9, 0.95, 0.99)
 _MOST_CONFUSIONS = 20
@@ -26,12 +29,21 @@ class Answers:
     probability: np.ndarray
     log_odds: np.ndarray
     """Of the predicted class against the true one."""
+    candidates: np.ndarray
+    sureness: np.ndarray
+    """The two fields of `Candidates`."""
 
     @classmethod
-    def of(cls, logits: Tensor, true: np.ndarray) -> Self:
+    def of(
+        cls, logits: Tensor, true: np.ndarray, taxonomy: Taxonomy, unknown: np.ndarray | None = None
+    ) -> Self:
         best, predicted = logits.max(1)
         log_odds = best - logits[np.arange(len(true)), true]
-        return cls(true, predicted.numpy(), logits.softmax(1).amax(1).numpy(), log_odds.numpy())
+        candidates = Candidates.of(logits.softmax(1), taxonomy)
+        probability = candidates.probabilities[:, -1]
+        if unknown is not None:
+            candidates = candidates.without(unknown)
+        return cls(true, predicted.numpy(), probability, log_odds.numpy(), *candidates)
 
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
@@ -74,6 +86,21 @@ class Answers:
             sure = self.probability >= least
             accuracy = percent(self.right[sure])
             rows.append(Coverage(probability=least, coverage=100 * sure.mean(), accuracy=accuracy))
+        return rows
+
+    def levels(self, taxonomy: Taxonomy) -> Levels | None:
+        true, taken = self.true[~self.right], self.predicted[~self.right]
+        return levels_of(taxonomy, true, taken, np.ones(len(true)), len(self.true))
+
+    def fallbacks(self, taxonomy: Taxonomy) -> list[Fallback]:
+        candidates = Candidates(self.candidates, self.sureness)
+        right, rows = candidates.right(self.true, taxonomy), []
+        for confidence in _PROBABILITIES[1:] if taxonomy.depth else ():
+            levels = candidates.levels_at(confidence)
+            answered = np.flatnonzero(levels != NO_ANSWER)
+            shares = 100 * np.bincount(levels[answered], minlength=right.shape[1]) / len(levels)
+            accuracy = percent(right[answered, levels[answered]])
+            rows.append(Fallback(confidence=confidence, shares=shares.tolist(), accuracy=accuracy))
         return rows
 
     def suspects(self) -> np.ndarray:

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from fsz import progress
-from fsz.data.protocol import Draw
 from fsz.data.store import ImageStore, Store, as_input
 from fsz.evaluate.embedding import Embedder, Rows, on_device
 from fsz.evaluate.feature_file import FeatureFile, LateWriter, cached_features
 from fsz.model.model import Model
-from fsz.model.parts import Episodes
 from fsz.runtime.device import upload
 from fsz.runtime.memory import images_per_batch, resident_bytes
 from fsz.runtime.provenance import code_digest
@@ -40,20 +38,10 @@ class Bank:
         """Indices `[...]` to float32 `[..., *F]`."""
         return self.rows(indices.reshape(-1)).unflatten(0, indices.shape)
 
-
-def episodes_of(
-    draw: Draw, support: Bank, query: Bank, coarse: np.ndarray, names: Tensor | None = None
-) -> Episodes:
-    """The one way from indices to what a model takes. `coarse` and `names` go by class."""
-    return Episodes(
-        support=support.gather(draw.support),
-        mask=upload(draw.mask, support.device),
-        query=query.gather(draw.query),
-        coarse=upload(coarse[draw.classes], support.device),
-        coarse_count=int(coarse.max()) + 1,
-        embedded=support.embedded,
-        names=None if names is None else names[upload(draw.classes, support.device)],
-    )
+    def whole(self, count: int) -> Tensor:
+        """All its `count` rows, and not as a copy if it has them at hand."""
+        self.fetch(everything := np.arange(count))
+        return self.table if self.embedded and self.table is not None else self.rows(everything)
 
 
 def _read(store: Store, rows: np.ndarray, device: torch.device) -> Rows:

@@ -55,13 +55,14 @@ def _variances_among_wrong(held: HeldOut, ways: np.ndarray) -> Tensor:
     count = held.logits.shape[1]
     if count < 3:
         return torch.zeros(0)
-    wrong = torch.arange(count) != torch.from_numpy(ways[held.rows])[:, None]
-    return held.logits[wrong].view(-1, count - 1).var(1)
+    step = 1 + held.logits.numel() // _MOST_LOGITS
+    wrong = torch.arange(count) != torch.from_numpy(ways[held.rows][::step])[:, None]
+    return held.logits[::step][wrong].view(-1, count - 1).var(1)
 
 
 def _expected_scale(support: SupportSet, variances: Tensor) -> float:
     """What suits most tasks, judged by two sizes of the logits that need no held-out labels."""
-    ways = len(support.coarse)
+    ways = support.classes
     places = np.arange(0, len(support.rows), 1 + len(support.rows) // _MOST_OWN_SHOTS)
     logits = support.logits(support.rows_at(places)).double()
     own = logits[np.arange(len(places)), support.ways[places]]

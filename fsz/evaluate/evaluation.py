@@ -66,6 +66,7 @@ def evaluate(plan: Plan, checkpoint: Checkpoint, evaluator: Evaluator | None = N
             Confusion(true=names[true], predicted=names[taken], count=count)
             for true, taken, count in confusions
         ],
+        levels=scores.levels(),
         published=plan.published,
         episodes_hash=str(TasksHash.of(plan.paired_tasks) if plan.paired_tasks else scores.hash),
         run_key=plan.run_key,
@@ -101,7 +102,7 @@ def _notes(plan: Plan, checkpoint: Checkpoint) -> list[str]:
         notes.append(f"Never trained: {listed(untrained)}.")
     if pretraining := model.backbone.pretraining:
         notes.append(f"The backbone was pretrained on {pretraining}, which may hold these classes.")
-    return notes + model.notes(info.coarse for info in plan.tasks.support.classes)
+    return notes + model.notes(plan.tasks.support.taxonomy.coarse)
 
 
 def _drawn_split(plan: Plan) -> dict[str, list[str]] | None:

@@ -10,8 +10,9 @@ from fsz import progress
 from fsz.data.dataset import Subset
 from fsz.data.protocol import Draw, Tasks
 from fsz.errors import FszError
-from fsz.evaluate.bank import Bank, bank_for, episodes_of
+from fsz.evaluate.bank import Bank, bank_for
 from fsz.evaluate.decision import most_probable
+from fsz.evaluate.gathering import Classes, episodes_of
 from fsz.evaluate.names import name_features
 from fsz.evaluate.scores import Scores
 from fsz.model.model import Model
@@ -73,13 +74,13 @@ class Evaluator:
         support, query = self.bank(tasks.support), self.bank(tasks.query)
         if support is query:
             support.fetch(np.concatenate([draw.support.ravel(), draw.query.ravel()]))
-        coarse = tasks.support.coarse_ids(self.model.context.coarse)
         names = self._names(tasks.support)
+        classes = Classes(self.model, tasks.support.taxonomy, names, self.device)
         ways = torch.empty(draw.query.shape, dtype=torch.int64, device=self.device)
         confidence = torch.empty(draw.query.shape, device=self.device)
 
         def decide(rows: slice) -> tuple[Tensor, Tensor]:
-            return self._decide(episodes_of(draw.take(rows), support, query, coarse, names))
+            return self._decide(episodes_of(self.model, draw.take(rows), support, query, classes))
 
         with inference(self.device), seeded(self.device, "evaluation"):
             for rows, decided in self.portions.of(len(ways), self._batch_size(draw), decide):

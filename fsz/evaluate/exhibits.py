@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fsz.data.protocol import Draw, Tasks
+from fsz.data.protocol import Tasks
 from fsz.data.thumbnails import first_images, thumbnails
-from fsz.evaluate.bank import FeatureBank, episodes_of
+from fsz.evaluate.bank import FeatureBank
+from fsz.evaluate.gathering import Classes
 from fsz.evaluate.names import name_features
 from fsz.model.model import Model
-from fsz.model.parts import Part
 from fsz.runtime.device import inference
 
 _IMAGES_PER_CONFUSED_CLASS = 3
@@ -28,7 +28,7 @@ def collect_exhibits(
         indices = first_images(subset, confused, _IMAGES_PER_CONFUSED_CLASS)
         exhibits["confusions"] = thumbnails(subset, indices)
 
-    parts = [part for part in model.parts().values() if _exhibits(part)]
+    parts = [part for part in model.parts().values() if part.implements("exhibit")]
     # The features of a backbone without weights may be the very pixels.
     revealing = of_images and next(model.backbone.parameters(), None) is None
     if not parts or (revealing and not may_show_images):
@@ -37,11 +37,11 @@ def collect_exhibits(
     shots = min(tasks.shots or _SHOTS, _SHOTS, int(subset.counts.max()))
     support = first_images(subset, classes, shots)
     mask = np.arange(shots) < subset.counts[classes, None]
-    draw = Draw(classes, support, mask, query=support[:, 0], labels=classes)
     bank = FeatureBank(model, subset.dataset.store, subset.rows, device)
     with inference(device):
         names = name_features(model, subset.phrases[:_WAYS], device)
-        episodes = episodes_of(draw, bank, bank, subset.coarse_ids(model.context.coarse), names)
+        features, about = bank.gather(support), Classes(model, subset.taxonomy, names, device)
+        episodes = about.episodes(classes, features, mask, features[:, 0], embedded=True)
         task = model.prepare(episodes)
         for part in parts:
             shown = model.task_for(part, task)
@@ -51,7 +51,3 @@ def collect_exhibits(
     if of_images and may_show_images:
         exhibits["support"] = thumbnails(subset, support[0, :_PICTURED_WAYS])
     return exhibits
-
-
-def _exhibits(part: Part) -> bool:
-    return getattr(part.exhibit, "__func__", None) is not Part.exhibit

@@ -34,7 +34,7 @@ def held_out_photos(support: SupportSet, photos: np.ndarray, askable: np.ndarray
     head = support.model.head
     spare = (counts > 1) | head.fixed_classes | (not head.reads_shots)
     folds = np.where(counts > 1, places % _FOLDS, -1)
-    asked = _thinned(np.flatnonzero(askable & spare), _MOST_LOGITS // len(support.coarse))
+    asked = _few_folds(np.flatnonzero(askable & spare), folds, _MOST_LOGITS // support.classes)
     rows, logits, signs = [], [], []
     for fold in np.unique(folds[asked]):
         own = asked[folds[asked] == fold]
@@ -58,7 +58,7 @@ def held_out_classes(support: SupportSet) -> tuple[Tensor, Signs]:
         rest = support.only(folds != fold)
         strangers = support.rows_at(_thinned(np.flatnonzero(folds == fold), _MOST_SIGNS))
         signs.append(rest.signs(strangers))
-        if len(rest.coarse) > 1:
+        if rest.classes > 1:
             variances.append(rest.logits(strangers).var(1))
     return torch.cat(variances or [torch.zeros(0)]), _joined(signs)
 
@@ -69,6 +69,13 @@ def _places_in_class(ways: np.ndarray, photos: np.ndarray) -> tuple[np.ndarray, 
     distinct, of_row = np.unique(pairs, axis=0, return_inverse=True)
     counts = np.bincount(distinct[:, 0].astype(np.int64))
     return of_row.ravel() - (np.cumsum(counts) - counts)[ways], counts[ways]
+
+
+def _few_folds(rows: np.ndarray, folds: np.ndarray, most: int) -> np.ndarray:
+    """At most so many rows, from no more folds than that takes, since each fold is a new fit."""
+    if len(rows) > most:
+        rows = rows[folds[rows] <= np.sort(folds[rows])[most]]
+    return _thinned(rows, most)
 
 
 def _thinned(rows: np.ndarray, most: int) -> np.ndarray:

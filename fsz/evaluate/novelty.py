@@ -66,6 +66,10 @@ class Limits:
         return 1 + F.elu(torch.maximum(_STEEPNESS * (far - self.far), doubtful - self.doubtful))
 
 
+def is_unknown(novelty: Tensor) -> Tensor:
+    return novelty > 1
+
+
 def _measures(signs: Signs) -> tuple[Tensor, Tensor]:
     far = _log(signs.distance)
     return far, _WEIGHT_OF_DISTANCE * far - signs.familiarity

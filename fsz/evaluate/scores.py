@@ -8,6 +8,8 @@ import xxhash
 from fsz.data.dataset import Subset
 from fsz.data.protocol import Draw, Tasks
 from fsz.evaluate.decision import require_finite
+from fsz.evaluate.levels import levels_of
+from fsz.results.result import Levels
 from fsz.results.statistics import image_accuracies
 
 CALIBRATION_BINS = 15
@@ -114,6 +116,10 @@ class Scores:
         """What a run stores."""
         counts = {"asked": self.asked.astype(np.int32), "missed": self.missed.astype(np.int32)}
         return {"episodes": self.episode_scores, **counts}
+
+    def levels(self) -> Levels | None:
+        true, taken = np.divmod(self.pairs, len(self.coarse))
+        return levels_of(self.support.taxonomy, true, taken, self.pair_counts, self.asked.sum())
 
     def confusions(self, most: int) -> list[tuple[int, int, int]]:
         """The commonest (true class, predicted class, count)."""

@@ -8,17 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsz.data.dataset import coarse_ids, padded
-from fsz.data.protocol import Draw
-from fsz.errors import InputError
-from fsz.evaluate.bank import Bank, episodes_of
+from fsz.data.taxonomy import Taxonomy
 from fsz.evaluate.decision import require_finite
+from fsz.evaluate.gathering import Classes, one_episode
 from fsz.evaluate.novelty import Signs, distances, positions
 from fsz.model.model import Model
 from fsz.runtime.device import inference, seeded, upload
 
-LARGEST_PADDED_BYTES = 16 << 30
 _DISTANCES_PER_BLOCK = 1 << 24
+_MOST_LANDMARKS = 1 << 16
 
 
 class SupportSet:
@@ -27,45 +25,30 @@ class SupportSet:
         model: Model,
         rows: Tensor,
         ways: np.ndarray,
-        coarse: list[str | None],
+        taxonomy: Taxonomy,
         names: Tensor | None = None,
         weights: dict[str, Tensor] | None = None,
     ) -> None:
         """`rows` are features, or images if the model adapts its backbone; `ways` their classes.
 
-        `coarse` and `names` go by class. `weights` are the head's for this set, if they were kept.
+        `names` go by class. `weights` are the head's for this set, if they were kept.
         """
         self.model, self.rows, self.ways = model, rows, ways
-        self.coarse, self.names = coarse, names
-        counts = np.bincount(ways[:0] if model.head.fixed_classes else ways, minlength=len(coarse))
-        if len(counts) * int(counts.max()) * rows[:1].nbytes > LARGEST_PADDED_BYTES:
-            raise InputError(
-                f"{len(counts):,} classes, of which the largest has {counts.max():,} images, take "
-                f"more than {LARGEST_PADDED_BYTES >> 30} GiB. Use fewer images of the largest ones."
-            )
-        places, mask = padded(counts)
-        no_queries = np.zeros((1, 0), np.int64)
-        draw = Draw(
-            classes=np.arange(len(counts))[None],
-            support=np.argsort(ways, kind="stable")[places][None],
-            mask=mask[None],
-            query=no_queries,
-            labels=no_queries,
-        )
-        bank = Bank(rows, rows.device, embedded=model.embeds_once)
-        ids = coarse_ids(coarse, model.context.coarse)
-        self.episode = episodes_of(draw, bank, bank, ids, names)
+        self.taxonomy, self.names, self.classes = taxonomy, names, len(taxonomy.parents)
+        self.episode = one_episode(model, rows, ways, Classes(model, taxonomy, names, rows.device))
         with inference(rows.device), seeded(rows.device, "evaluation"):
             self.task = None if model.adapter else model.prepare(self.episode, weights)
+            if self.task and not model.transductive:  # the parts' work on the shots is done now
+                model.score(rows.new_zeros(1, 1, *rows.shape[1:]), self.task)
 
     def only(self, kept: np.ndarray) -> Self:
         """With the rows where `kept` is true. A class that has none left goes."""
         classes, ways = np.unique(self.ways[kept], return_inverse=True)
         if self.model.head.fixed_classes:
-            classes, ways = np.arange(len(self.coarse)), self.ways[kept]
+            classes, ways = np.arange(self.classes), self.ways[kept]
         names = None if self.names is None else self.names[upload(classes, self.rows.device)]
-        coarse = [self.coarse[way] for way in classes]
-        return type(self)(self.model, self.rows_at(np.flatnonzero(kept)), ways, coarse, names)
+        taxonomy = Taxonomy([self.taxonomy.parents[way] for way in classes])
+        return type(self)(self.model, self.rows_at(np.flatnonzero(kept)), ways, taxonomy, names)
 
     def rows_at(self, places: np.ndarray) -> Tensor:
         return self.rows[upload(places, self.rows.device)]
@@ -83,7 +66,8 @@ class SupportSet:
     def signs(self, queries: Tensor) -> Signs:
         """What novelty is made of, on the CPU."""
         with inference(queries.device):
-            chunks = queries.split(max(1, _DISTANCES_PER_BLOCK // len(self.rows)))
+            widest = max(len(self.positions), self.classes)
+            chunks = queries.split(max(1, _DISTANCES_PER_BLOCK // widest))
             each = zip(*map(self.signs_at_once, chunks), strict=True)
             return Signs(*(torch.cat(pieces).cpu() for pieces in each))
 
@@ -95,5 +79,11 @@ class SupportSet:
 
     @cached_property
     def positions(self) -> Tensor:
-        with inference(self.rows.device):
-            return positions(self.model, self.rows)
+        """Of all rows, or in a very large set of the first ones of each class."""
+        rows = self.rows
+        if len(rows) > _MOST_LANDMARKS:
+            order = np.argsort(self.ways, kind="stable")
+            ranks = np.arange(len(order)) - np.searchsorted(self.ways[order], self.ways[order])
+            rows = self.rows_at(order[ranks < max(1, _MOST_LANDMARKS // self.classes)])
+        with inference(rows.device):
+            return positions(self.model, rows)

@@ -1,6 +1,6 @@
 """A model and what it was shown. It stays as it is: adding or removing images makes another."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fsz.data.phrases import phrase_of
 from fsz.data.reading.arrays import refuse_look_alike_types
+from fsz.data.taxonomy import Parent, Taxonomy, reconciled, with_ancestors
 from fsz.errors import InputError, listed
 from fsz.evaluate.calibration import Calibration, calibrate
 from fsz.evaluate.held_out import HeldOut, held_out_photos
@@ -27,7 +28,7 @@ class Shown:
     inputs: Tensor
     """Their features, or the images themselves if the model adapts its backbone."""
     labels: list[Any]
-    parents: list[str | None]
+    parents: list[Parent]
     paths: list[str]
     contents: np.ndarray
     photos: np.ndarray
@@ -73,15 +74,16 @@ class Taught:
         self.checkpoint, self.model, self.shown = checkpoint, checkpoint.model, shown
         fixed = self.model.head.fixed_classes
         self.classes, ways = (self._among_its_own if fixed else _numbered)(shown.labels)
-        labels = self.classes.tolist()
-        self.coarse = _parents(labels, ways, shown.parents)
-        if fixed and (own := checkpoint.history.parents):
-            self.coarse = list(own)
+        self.labels = labels = self.classes.tolist()
+        parents, history = _parents(labels, ways, shown.parents), checkpoint.history
+        if fixed and history.parents:
+            parents = with_ancestors(history.parents, history.above)
+        self.taxonomy = Taxonomy(parents)
         self.texts = {label: texts[label] for label in labels if label in texts}
         phrases = [self.texts.get(label) or phrase_of(label) for label in labels]
         self.names = self._names(phrases, known_names)
         names = torch.stack([self.names[phrase] for phrase in phrases]) if self.names else None
-        self.support = SupportSet(self.model, shown.inputs, ways, self.coarse, names, weights)
+        self.support = SupportSet(self.model, shown.inputs, ways, self.taxonomy, names, weights)
 
     def _among_its_own(self, labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         own = self.model.context.classes
@@ -128,12 +130,12 @@ def _numbered(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     return classes, np.array([ways[label] for label in labels])
 
 
-def _parents(
-    classes: list[Any], ways: np.ndarray, parents: Iterable[str | None]
-) -> list[str | None]:
-    parent_of: dict[int, str] = {}
-    for way, parent in zip(ways.tolist(), parents, strict=True):
-        if parent is not None and parent_of.setdefault(way, parent) != parent:
-            both = listed([parent_of[way], parent])
+def _parents(classes: list[Any], ways: np.ndarray, parents: list[Parent]) -> list[Parent]:
+    """For each class. An image without a parent says nothing against the others'."""
+    usual, parent_of = reconciled(parents), dict[int, Parent]()
+    for way, given in dict.fromkeys(zip(ways.tolist(), parents, strict=True)):
+        parent = usual[given]
+        if parent.coarse is not None and parent_of.setdefault(way, parent) != parent:
+            both = listed([parent_of[way].coarse, parent.coarse])
             raise InputError(f"The class '{classes[way]}' has two parents: {both}.")
-    return [parent_of.get(way) for way in range(len(classes))]
+    return [parent_of.get(way, Parent()) for way in range(len(classes))]

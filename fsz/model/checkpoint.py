@@ -23,6 +23,7 @@ from fsz.results.store import MODEL, holds_a_classifier, load_result, require_kn
 from fsz.runtime.tensors import DamagedFileError, below, load_tensors, prefixed, tensor_bytes
 from fsz.settings.records import Settings
 from fsz.settings.request import RunOptions
+from fsz.settings.tables import Table
 
 
 class History(BaseModel):
@@ -51,6 +52,8 @@ class History(BaseModel):
     stages: list[StageRecord]
     parents: list[str | None] = []
     """The coarse class of each of `context.classes`, if its head scores those."""
+    above: dict[str, tuple[str, ...]] = {}
+    """The ancestors of those coarse classes."""
 
 
 @dataclass(frozen=True)
@@ -101,8 +104,13 @@ class Checkpoint:
         return tensors, self.history.model_dump(mode="json")
 
     @classmethod
-    def open(cls, directory: Path, registry: Registry, options: RunOptions) -> Self:
-        """The model of a run or of a saved classifier, with what `options` change in it."""
+    def open(
+        cls, directory: Path, registry: Registry, options: RunOptions, added: Table | None = None
+    ) -> Self:
+        """The model of a run or of a saved classifier, with what `options` change in it.
+
+        `added` is as `method_settings` takes it.
+        """
         saved = holds_a_classifier(directory)
         path = (directory.expanduser() if saved else load_result(directory).directory) / MODEL
         try:
@@ -115,15 +123,19 @@ class Checkpoint:
             raise InputError(
                 f"The checkpoint holds {history.method}, not {options.method}. Leave out --method."
             )
-        model = _restored(history, below(tensors, "model"), registry, options)
+        model = _restored(history, below(tensors, "model"), registry, options, added)
         seen = {name: t.numpy().view(np.uint64) for name, t in below(tensors, "seen").items()}
         return cls(history, model, seen["images"], seen.get("val_images", seen["images"][:0]))
 
 
 def _restored(
-    history: History, weights: dict[str, Any], registry: Registry, options: RunOptions
+    history: History,
+    weights: dict[str, Any],
+    registry: Registry,
+    options: RunOptions,
+    added: Table | None,
 ) -> Model:
-    settings = restored_settings(registry, history.settings, options.overrides)
+    settings = restored_settings(registry, history.settings, options.overrides, added)
     context = replace(history.context, restoring=True)
     if options.image_size and isinstance(history.preprocessing, Preprocessing):
         side = options.image_size

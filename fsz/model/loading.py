@@ -23,6 +23,7 @@ from fsz.plugins.registry import Registry
 from fsz.runtime.device import choose_device
 from fsz.settings.records import PartSettings, Settings
 from fsz.settings.request import RunOptions
+from fsz.settings.tables import Table
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,18 @@ class ModelLoader:
     device: torch.device
 
     @classmethod
-    def of(cls, options: RunOptions, registry: Registry) -> Self:
+    def of(cls, options: RunOptions, registry: Registry, added: Table | None = None) -> Self:
+        """`added` is as `method_settings` takes it."""
         device = choose_device(options.device)
         if options.checkpoint:
-            checkpoint = Checkpoint.open(options.checkpoint, registry, options)
+            checkpoint = Checkpoint.open(options.checkpoint, registry, options, added)
             return cls(options, checkpoint.model.settings, checkpoint, device)
         if not options.method:
             raise InputError("Name a --method (see `fsz list methods`) or a --checkpoint.")
         wanted = options
         if as_features(options.dataset) and "backbone" not in options.overrides:
             wanted = replace(options, backbone=registry.default("backbone_for_features"))
-        return cls(options, method_settings(registry, wanted), None, device)
+        return cls(options, method_settings(registry, wanted, added), None, device)
 
     def data_request(self) -> DataRequest:
         """The options' data, read as this model takes it."""

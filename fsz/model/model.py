@@ -1,12 +1,13 @@
 """A method's parts, put together. Training, evaluation and prediction all go through here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from fsz.data.taxonomy import as_spelt_in
 from fsz.errors import InputError
 from fsz.model.building import build_part
 from fsz.model.measuring import measured, pooled_length
@@ -22,6 +23,7 @@ from fsz.model.parts import (
     Transform,
     Wrapper,
 )
+from fsz.model.shots import Shots
 from fsz.runtime.device import seeded
 from fsz.runtime.memory import working_bytes
 from fsz.settings.records import Settings
@@ -50,10 +52,20 @@ class Model(nn.Module):
         self.uses_names = bool(self.declaring("uses_names")) and self.backbone.reads_text
         self._refuse_misfits()
         self.backbone.to(memory_format=torch.channels_last)
+        self._finish(seed)
+
+    def _finish(self, seed: int) -> None:
         if self.adapter:
             with seeded(_CPU, seed, "attach"):
                 self.adapter.attach(self)
         self.eval()
+
+    def rebuild_for(self, coarse: tuple[str, ...], seed: int, device: torch.device) -> None:
+        """All but the backbone starts anew, for these coarse classes of training."""
+        self.context = replace(self.context, coarse=coarse)
+        self._build_the_rest(seed)
+        self._finish(seed)
+        self.to(device)
 
     def _part(self, key: str, kind: type[P], seed: int) -> P:
         # A seed for each part, so that methods with the same backbone start alike.
@@ -123,6 +135,15 @@ class Model(nn.Module):
         return self.embeds_once and not self.transductive
 
     @property
+    def takes_rows(self) -> bool:
+        """Whether a support set can go without padding."""
+        reading: list[Any] = [self.head, *self.wrappers.values()]
+        if getattr(self.head, "reads_slots", True):
+            reading.append(self.prototypes)
+        plain = not (self.adapter or self.needs_maps)
+        return plain and all(getattr(part, "takes_rows", False) for part in reading)
+
+    @property
     def feature_shape(self) -> tuple[int, ...]:
         return self.context.map_shape if self.needs_maps else (self.context.dim,)
 
@@ -165,24 +186,38 @@ class Model(nn.Module):
     def prepare(self, episodes: Episodes, weights: dict[str, Tensor] | None = None) -> Task:
         """The task of embedded episodes' support sets. `weights` are the head's, if known."""
         support, mask = self._entering(episodes.support), episodes.mask
-        slots, slot_mask = self._slots(support, mask)
+        if (rows := episodes.rows) is not None:
+            rows = replace(rows, features=self._entering(rows.features))
+        slots, slot_mask = self._slots(support, mask, rows)
         coarse = episodes.coarse, episodes.coarse_count
-        task = Task(support, mask, slots, slot_mask, *coarse, names=episodes.names)
+        task = Task(
+            support,
+            mask,
+            slots,
+            slot_mask,
+            *coarse,
+            names=episodes.names,
+            tree=episodes.tree,
+            rows=rows,
+        )
         if not any(part.needs_maps for part in (self.head, *self.wrappers.values())):
             task = self.task_for(self.head, task)  # pooled once, and not for each chunk of queries
         if weights is None:
             weights = self.head.episode_weights(self.task_for(self.head, task))
         return replace(task, weights=weights)
 
-    def _slots(self, support: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def _slots(self, support: Tensor, mask: Tensor, rows: Shots | None) -> tuple[Tensor, Tensor]:
+        if rows is not None and self.prototypes and self.head.reads_slots:
+            return self.prototypes.of_rows(rows)
         has_shots = mask.shape[2] > 0
         return self.prototypes(support, mask) if self.prototypes and has_shots else (support, mask)
 
     def task_for(self, part: nn.Module, task: Task) -> Task:
         """With vectors, unless the part needs maps."""
         holds_maps = self.needs_maps and task.support.ndim > 4
-        if part.needs_maps or not holds_maps:
-            return task
+        return task.once(self._pooled_task) if holds_maps and not part.needs_maps else task
+
+    def _pooled_task(self, task: Task) -> Task:
         return replace(task, support=self._pooled(task.support), slots=self._pooled(task.slots))
 
     def _pooled(self, maps: Tensor) -> Tensor:
@@ -221,8 +256,9 @@ class Model(nn.Module):
 
     def score_in_chunks(self, query: Tensor, task: Task) -> Tensor:
         """`score`, within bounded memory however many classes and queries there are."""
-        room = max(working_bytes(query.device), 8 * task.slots.numel())
-        scores = max(task.slot_mask.numel(), task.coarse.numel())
+        rows = 0 if task.rows is None else len(task.rows)
+        room = max(working_bytes(query.device), 8 * task.slots.numel(), 2 * rows * query.shape[-1])
+        scores = max(task.slot_mask.numel(), task.coarse.numel(), rows)
         size = max(1, room // (8 * scores))
         if self.transductive or size >= query.shape[1]:
             return self.score(query, task)
@@ -271,9 +307,11 @@ class Model(nn.Module):
                 found.append(prefix)
         return found
 
-    def notes(self, coarse: Iterable[str | None]) -> list[str]:
+    def notes(self, coarse: Sequence[str | None]) -> list[str]:
         """The wrappers' remarks on a task with these coarse classes."""
-        new_names = [name for name in dict.fromkeys(coarse) if name not in self.context.coarse]
+        known = set(self.context.coarse)
+        names = dict.fromkeys(as_spelt_in(self.context.coarse, coarse))
+        new_names = [name for name in names if name not in known]
         wrappers: list[Any] = list(self.wrappers.values())
         return [note for wrapper in wrappers if (note := wrapper.note(new_names))]
 

@@ -5,21 +5,23 @@ Shapes use E episodes, W ways, S shots, M slots and Q queries. `*F` is one image
 and sees query labels only in `loss`, which the trainer alone calls.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fsz.data.source import Augmentation
 from fsz.model.operations import IGNORED, cross_entropy
+from fsz.model.shots import Shots
 
 if TYPE_CHECKING:
     from fsz.model.model import Model
 
 Pieces = tuple[tuple[int, ...], ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,15 @@ class Context:
     """As `Backbone.vector_pieces`. The lengths add up to `dim`."""
 
 
+class Tree(NamedTuple):
+    """The ancestors of each coarse index. `tree.ancestors[task.coarse]` is `[E, W, L]`."""
+
+    ancestors: Tensor
+    """`[coarse_count, L]`, from the top down to the coarse class itself, and then -1."""
+    nodes: int
+    """Every number in `ancestors` is below this."""
+
+
 @dataclass(frozen=True)
 class Episodes:
     """A batch of episodes on the device, without query labels. Padding in `support` is finite."""
@@ -55,6 +66,9 @@ class Episodes:
     embedded: bool = False
     """Whether `support` and `query` hold the backbone's features, and not images."""
     names: Tensor | None = None  # [E, W, D], see `Task.names`
+    tree: Tree | None = None
+    rows: Shots | None = None
+    """One episode's shots without padding, if its parts take them so. S is then 0."""
 
     def __len__(self) -> int:
         return len(self.mask)
@@ -88,6 +102,26 @@ class Task:
     """What `Head.episode_weights` gave, after any adaptation."""
     names: Tensor | None = None
     """`[E, W, D]`: unit vectors of the ways' names, if a part `uses_names` and they can be had."""
+    tree: Tree | None = None
+    """None if nothing is known but `coarse`. Classes without a hierarchy have L = 0."""
+    rows: Shots | None = None
+    """As `Episodes.rows`. Read `shots`."""
+    _done: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def once(self, work: Callable[[Self], T]) -> T:
+        """`work(task)`, which is not repeated for each chunk of queries. Pass a part's method."""
+        if work not in self._done:
+            self._done[work] = work(self)
+        return self._done[work]
+
+    @property
+    def shots(self) -> Shots:
+        """The support set's vectors as rows, with padding or without."""
+        return self.once(_rows_of)
+
+
+def _rows_of(task: Task) -> Shots:
+    return Shots.of_padded(task.support, task.mask) if task.rows is None else task.rows
 
 
 class Part(nn.Module):
@@ -97,6 +131,8 @@ class Part(nn.Module):
     """It takes feature maps, not vectors."""
     needs_hierarchy: bool = False
     """It can train only on a dataset with coarse classes."""
+    teaches_itself: bool = False
+    """It also works with no `Context.coarse`, and gets none where training has no use."""
     transductive: bool = False
     """A query's prediction depends on the other queries."""
     assumes_balance: bool = False
@@ -107,6 +143,8 @@ class Part(nn.Module):
     """It cannot do without them."""
     order_matters: bool = False
     """Its output depends on the order of classes or of shots."""
+    takes_rows: bool = False
+    """It reads `Task.shots`, and never `support` or `mask`, so a support set needs no padding."""
     former_defaults: Mapping[str, Any] = MappingProxyType({})
     """Values for options that a checkpoint lacks, since they were added after it was stored."""
 
@@ -115,9 +153,16 @@ class Part(nn.Module):
         """Options to fill in from outside, such as from a file, so that a checkpoint has them."""
         return {}
 
+    def study(self, task: Task) -> None:
+        """Runs after training, with one task that has images of all the training classes."""
+
     def exhibit(self, task: Task) -> dict[str, Tensor]:
         """Arrays that a run stores for an `fsz.Figure`, given a task of its first classes."""
         return {}
+
+    def implements(self, method: str) -> bool:
+        """Whether it has one of its own, in place of `Part`'s."""
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Part, method)
 
 
 class Backbone(Part):
@@ -185,6 +230,10 @@ class Prototypes(Part):
         """`[E, W, S, *F]` and `[E, W, S]` to slots `[E, W, M, *F]` and their mask `[E, W, M]`."""
         raise NotImplementedError
 
+    def of_rows(self, shots: Shots) -> tuple[Tensor, Tensor]:
+        """The same, for a builder that `takes_rows`."""
+        raise NotImplementedError
+
 
 class Head(Part):
     """Query features and the task to logits."""
@@ -195,6 +244,8 @@ class Head(Part):
     """If false, and if it gets names, it also takes tasks with S = 0."""
     reads_shots: bool = True
     """If false, the support set's features play no part, and need not be computed."""
+    reads_slots: bool = True
+    """If false, it `takes_rows` whatever the prototype builder is."""
     name_prompts: Sequence[str] = ("a photo of {}.",)
     """The sentences that a class's name is put into. `Task.names` has the mean of their vectors."""
 

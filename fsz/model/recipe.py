@@ -27,8 +27,13 @@ _NOT_SETTINGS = ("summary", "citation", "published", "measured", "extends", "qui
 _SCHEDULE_OF = "schedule_of"
 
 
-def method_settings(registry: Registry, options: RunOptions) -> Settings:
-    """Lay over each other: the defaults, each row of the method's lineage, and the overrides."""
+def method_settings(
+    registry: Registry, options: RunOptions, added: Table | None = None
+) -> Settings:
+    """Lay over each other: the defaults, each row of the method's lineage, and the overrides.
+
+    `added` is a wrapper with its options, for a method that has neither it nor an adapter.
+    """
     base, *added_wrappers = _split_name(registry, options.method or "")
     table = _filled_in(_method_table(registry, base, options), options)
     table.pop(_SCHEDULE_OF, None)
@@ -38,7 +43,7 @@ def method_settings(registry: Registry, options: RunOptions) -> Settings:
         table["wrappers"] = [*_names(table, "wrappers"), wrapper]
 
     overrides = options.overrides
-    table = _laid_over(table, overrides)
+    table = _laid_over(_with_wrapper(table, added), overrides)
     if options.steps is not None:
         for stage in _names(table, "stages"):
             if stage in table and "steps" not in as_table(overrides.get(stage)):
@@ -63,11 +68,23 @@ def _method_table(registry: Registry, method: str, options: RunOptions) -> Table
     return table
 
 
-def restored_settings(registry: Registry, stored: Settings, overrides: Table) -> Settings:
+def restored_settings(
+    registry: Registry, stored: Settings, overrides: Table, added: Table | None = None
+) -> Settings:
     """A checkpoint's parts, without the stages: their learners need not be installed."""
-    table = _laid_over(stored.model_copy(update={"stages": {}}).table(), overrides)
+    table = stored.model_copy(update={"stages": {}}).table()
+    table = _laid_over(_with_wrapper(table, added), overrides)
     settings = _Resolver(registry, table, overrides, stored).settings()
     return settings.model_copy(update={"precision": stored.precision})
+
+
+def _with_wrapper(table: Table, wrapper: Table | None) -> Table:
+    names = _names(table, "wrappers")
+    adapts = as_table(table.get("adapter")).get("name", "none") != "none"
+    if not wrapper or adapts or wrapper["name"] in names:
+        return table
+    options = {key: value for key, value in wrapper.items() if key != "name"}
+    return table | {"wrappers": [*names, wrapper["name"]], wrapper["name"]: options}
 
 
 def _split_name(registry: Registry, method: str) -> list[str]:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fsz.data.dataset import Dataset
@@ -16,6 +17,7 @@ from fsz.errors import InputError
 from fsz.model.checkpoint import Checkpoint
 from fsz.model.identity import parts_digest, settings_digest
 from fsz.model.loading import ModelLoader
+from fsz.model.model import Model
 from fsz.model.recipe import schedule_of
 from fsz.model.stages import stages_of
 from fsz.plan.literature import published
@@ -50,9 +52,7 @@ def make_plan(
     tasks = protocol.tasks(division, options.seed)
 
     model = loader.model(dataset.store, dataset.rows, division.train)
-    learns = not checkpoint and bool(
-        stages_of(model, options.train_seed) or model.declaring("fitted")
-    )
+    learns = not checkpoint and _settle_learning(model, division, options, loader.device)
     paired_tasks = None
     if not (learns or (checkpoint and checkpoint.history.train_classes)):
         whole = protocol.divide_without_training(dataset, options.split)
@@ -98,6 +98,23 @@ def make_plan(
     return plan
 
 
+def _settle_learning(
+    model: Model, division: Division, options: RunOptions, device: torch.device
+) -> bool:
+    """Whether it trains. Coarse classes alone are no reason to, if the test has their classes."""
+
+    def learns() -> bool:
+        return bool(stages_of(model, options.train_seed) or model.declaring("fitted"))
+
+    coarse = model.context.coarse
+    tests_them = np.isin(division.test.class_ids, division.train.class_ids).any()
+    if model.declaring("teaches_itself") and ((model.frozen and tests_them) or not learns()):
+        model.rebuild_for((), options.train_seed, device)
+        if learns():
+            model.rebuild_for(coarse, options.train_seed, device)
+    return learns()
+
+
 def _run_that_lent_weights(settings: Settings, registry: Registry) -> Checkpoint | None:
     """If an option of the backbone names the weights of a finished run."""
     for value in (v for member in settings.backbone.leaves() for v in member.options.values()):
@@ -131,7 +148,7 @@ def _dataset(request: DataRequest, registry: Registry, loaded: Loaded) -> Datase
 def _data_key(division: Division, protocol: PartSettings, device: torch.device) -> str:
     dataset = division.train.dataset
     return digest(
-        [(part.digest, [info.coarse for info in part.classes]) for part in division[:2]],
+        [(part.digest, part.taxonomy.parents) for part in division[:2]],
         dataset.preprocessing,
         dataset.augmentation,
         parts_digest([protocol]) or _unique(),

@@ -106,8 +106,8 @@ class Registry:
     def _enter(self, kind: str, entry: Entry) -> None:
         self._entries[kind].setdefault(entry.name, []).append(entry)
 
-    def default(self, role: str) -> str:
-        """The name that the table `defaults` gives, such as the default backbone's."""
+    def default(self, role: str) -> Any:
+        """What the table `defaults` gives, such as the default backbone's name."""
         return self.find("defaults", role).target
 
     def ready_model(self) -> str:

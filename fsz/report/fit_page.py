@@ -6,7 +6,7 @@ from functools import cache
 from fsz.data.examples import Examples
 from fsz.data.pixels.preprocessing import Preprocessing, as_image
 from fsz.errors import encodable
-from fsz.report.fit_tables import class_table, coverage_table
+from fsz.report.fit_tables import class_table, coverage_table, fallback_table
 from fsz.report.pages import picture_uri, rendered
 from fsz.results.assessment import Assessment
 
@@ -35,11 +35,12 @@ def fit_page(found: Assessment, support: Examples | None) -> str:
     def examples(label: str) -> list[str]:
         return [uri for path in trusted[label][:_EXAMPLES_OF_A_CLASS] for uri in photo(path)]
 
+    tables = (make(found) for make in (coverage_table, fallback_table, class_table))
     page = rendered(
         "fit_page.html",
         title="fsz fit",
         found=found,
-        tables=[coverage_table(found), class_table(found)] if found.details_from else [],
+        tables=[table for table in tables if table.rows],
         photo=photo,
         examples=examples,
         most_pictured=_MOST_PICTURED,

@@ -45,3 +45,16 @@ def coverage_table(found: Assessment) -> TextTable:
             for c in found.coverage
         ],
     )
+
+
+def fallback_table(found: Assessment) -> TextTable:
+    depth = len(found.levels.accuracies) if found.levels else 0
+    levels = (f"Level {level}" for level in range(depth, 0, -1))
+    return TextTable(
+        f"What `fsz predict --confidence` answers {_of(found)}. Level 1 is the top",
+        ("Confidence", "Class", *levels, "Accuracy"),
+        [
+            (f"{each.confidence:.0%}", *map(_percent, [*each.shares[::-1], each.accuracy]))
+            for each in found.fallbacks
+        ],
+    )

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable
 from operator import methodcaller
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fsz.results.comparison import Cell, Column, Section
 from fsz.results.metrics import METRICS
-from fsz.results.result import Result
+from fsz.results.result import Levels, Result
 from fsz.results.statistics import ALPHA
 
 ABSENT = "N/A"
@@ -137,10 +139,35 @@ def measures_table(section: Section) -> Table:
     return Table("More than accuracy", caption, ["Method", *(m.title for m in MEASURES)], rows)
 
 
-def tables_of(section: Section) -> list[Table]:
-    return list(
-        filter(None, (accuracy_table(section), difference_table(section), measures_table(section)))
+def levels_table(section: Section) -> Table | None:
+    """Only for a taxonomy of several levels, since the measures hold all about a single one."""
+    rows = []
+    for row, column, cell in section.cells():
+        if levels := _mean_levels(cell):
+            figures = [Text(levels.accuracy_text), Text(levels.height_text or ABSENT)]
+            rows.append([Text(row, column.title), *figures])
+    caption = (
+        "In percent: the accuracy at each level above the classes, from the top; and the mistakes "
+        "whose class meets the true one 1, 2, … steps above it."
     )
+    header = ["Method", "Accuracy by level", "Mistakes by height"]
+    return Table("Levels of the taxonomy", caption, header, rows) if rows else None
+
+
+def _mean_levels(cell: Cell) -> Levels | None:
+    found = [run.levels for run in cell.runs if run.levels and len(run.levels.accuracies) > 1]
+    if len(found) < len(cell.runs):
+        return None
+    heights = [levels.mistake_heights for levels in found if levels.mistake_heights]
+    return Levels(
+        accuracies=np.mean([levels.accuracies for levels in found], 0).tolist(),
+        mistake_heights=np.mean(heights, 0).tolist() if heights else [],
+    )
+
+
+def tables_of(section: Section) -> list[Table]:
+    makers = (accuracy_table, difference_table, measures_table, levels_table)
+    return [table for make in makers if (table := make(section))]
 
 
 def notes_of(section: Section) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from fsz.results.result import FORMAT_VERSION, Confusion
+from fsz.results.result import FORMAT_VERSION, Confusion, Levels
 
 _LEAST_TO_JUDGE_LABELS = 70
 
@@ -24,6 +24,16 @@ class Coverage(BaseModel):
     probability: float
     coverage: float
     accuracy: float | None
+
+
+class Fallback(BaseModel):
+    """If each photo gets the most specific answer that has this `confidence`."""
+
+    confidence: float
+    shares: list[float]
+    """Of the photos that get an answer at each level from the top, and last a class."""
+    accuracy: float | None
+    """Of those answers."""
 
 
 class Suspect(BaseModel):
@@ -69,10 +79,12 @@ class Assessment(BaseModel):
     others_called_unknown: float | None = None
 
     details_from: Literal["test", "support"] | None = None
-    """Which photos the next three are of."""
+    """Which photos the next five are of."""
     per_class: list[ClassScore] = []
     confusions: list[Confusion] = []
     coverage: list[Coverage] = []
+    levels: Levels | None = None
+    fallbacks: list[Fallback] = []
     suspects: list[Suspect] = []
     """The likeliest first."""
 
@@ -100,6 +112,8 @@ class Assessment(BaseModel):
                 f"Of {self.other_photos:,} test photos of other classes, it calls "
                 f"{self.others_called_unknown:.1f}% unknown."
             )
+        if self.levels and self.details_from == "test":
+            lines.append(str(self.levels))
         if self.estimate is None:
             return [
                 *lines,

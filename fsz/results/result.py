@@ -44,6 +44,29 @@ class Confusion(_Record):
     count: int
 
 
+class Levels(_Record):
+    """Figures by the levels of a taxonomy, in percent."""
+
+    accuracies: list[float]
+    """From the top. Where a class has no ancestor so deep, it stands for itself."""
+    mistake_heights: list[float]
+    """The share of the mistakes that meet the true class 1, 2, … steps above it."""
+
+    @property
+    def accuracy_text(self) -> str:
+        return " / ".join(f"{accuracy:.1f}" for accuracy in self.accuracies)
+
+    @property
+    def height_text(self) -> str:
+        return " / ".join(f"{share:.0f}" for share in self.mistake_heights)
+
+    def __str__(self) -> str:
+        text = f"Accuracy at each level above the classes, from the top: {self.accuracy_text}%."
+        if not self.mistake_heights:
+            return text
+        return f"{text} Mistakes by the steps up to a shared ancestor: {self.height_text}%."
+
+
 class Published(_Record):
     accuracy: float
     source: str
@@ -84,6 +107,8 @@ class Result(_Record):
     """The longer arm of a Wilson interval over the distinct query images."""
     distinct_images: int
     confusions: list[Confusion]
+    levels: Levels | None = None
+    """None without a hierarchy."""
     published: Published | None
 
     episodes_hash: str

@@ -6,20 +6,15 @@ import numpy as np
 import torch
 
 from fsz.data.dataset import Subset
-from fsz.evaluate.bank import FeatureBank
 from fsz.model.checkpoint import Checkpoint, History
-from fsz.model.model import Model
-from fsz.model.parts import Transform
 from fsz.model.stages import stages_of
 from fsz.plan.plan import Plan
 from fsz.results.result import StageRecord
-from fsz.runtime.device import seeded
 from fsz.runtime.files import digest
 from fsz.settings.records import Settings
 from fsz.train.stage_cache import trained_stage
+from fsz.train.studying import fit_transforms, study_classes
 from fsz.train.trainer import precision_of
-
-_FITTING_IMAGES = 20_000
 
 
 def train(plan: Plan) -> Checkpoint:
@@ -31,13 +26,13 @@ def train(plan: Plan) -> Checkpoint:
     records: list[StageRecord] = []
     # Stages train on fitted features where they can: when the backbone will not change.
     if model.frozen:
-        trained |= _fit_transforms(model, plan)
+        trained |= fit_transforms(model, plan)
     earlier: dict[str, torch.Tensor] = {}
     for stage in stages_of(model, plan.options.train_seed):
         if stage.model is not model:  # its head may be an earlier stage's too
             stage.model.to(plan.device).inherit(earlier | model.state_dict())
         elif records and not model.frozen:
-            _fit_transforms(model, plan)
+            fit_transforms(model, plan)
         records.append(trained_stage(stage, plan))
         earlier |= stage.model.state_dict()
         model.inherit(stage.model.state_dict())
@@ -45,7 +40,8 @@ def train(plan: Plan) -> Checkpoint:
         precision = precision_of(stage.learner, stage.model, plan.device)
         settings = _with_precision(settings, stage.name, precision)
     if not model.frozen:
-        trained |= _fit_transforms(model, plan)
+        trained |= fit_transforms(model, plan)
+    study_classes(model, plan)
 
     nothing = plan.division.train.where(np.zeros(0, np.int64))
     learnt_from = plan.division.train if plan.learns else nothing
@@ -69,6 +65,7 @@ def train(plan: Plan) -> Checkpoint:
         trained=sorted(trained),
         stages=records,
         parents=[info.coarse for info in learnt_from.classes] if model.head.fixed_classes else [],
+        above=learnt_from.taxonomy.above if model.head.fixed_classes else {},
     )
     return Checkpoint(
         history, model, np.unique(learnt_from.contents), np.unique(chosen_on.contents)
@@ -87,27 +84,6 @@ def _continued(plan: Plan, earlier: Checkpoint) -> Checkpoint:
         changes["recipe_key"] = digest(history.recipe_key, plan.recipe_key)
     history = history.model_copy(update=changes)
     return Checkpoint(history, plan.model, earlier.train_images, earlier.val_images)
-
-
-def _fit_transforms(model: Model, plan: Plan) -> set[str]:
-    """Returns names for what was fitted, like those of weights."""
-    kinds = (type(transform) for transform in model.transforms.values())
-    overrides_fit = any(getattr(kind, "fit", None) is not Transform.fit for kind in kinds)
-    if not (model.declaring("fitted") or (plan.learns and overrides_fit)):
-        return set()
-    subset, fitted = plan.division.train, set()
-    spread = np.linspace(0, len(subset), min(len(subset), _FITTING_IMAGES), endpoint=False)
-    bank = FeatureBank(model, subset.dataset.store, subset.rows, plan.device)
-    features = bank.gather(spread.astype(np.int64))
-    if model.needs_maps:
-        features = model.backbone.pool(features)
-    with torch.no_grad(), seeded(plan.device, plan.options.train_seed, "fit"):
-        for name, transform in model.parts().items():
-            if name.startswith("transforms."):
-                transform.fit(features)
-                features = transform(features)
-                fitted.add(f"{name}.fitted")
-    return fitted
 
 
 def _with_precision(settings: Settings, name: str, precision: str) -> Settings:

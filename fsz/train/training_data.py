@@ -12,6 +12,7 @@ from fsz.data.dataset import Subset
 from fsz.data.episodes import EpisodeSampler, Shape, nearest_shape
 from fsz.errors import InputError
 from fsz.evaluate.bank import FeatureBank, ImageBank
+from fsz.evaluate.gathering import Classes
 from fsz.evaluate.names import name_features
 from fsz.model.model import Model
 from fsz.model.parts import Episodes, Task
@@ -34,8 +35,8 @@ class TrainingData:
         self.bank = (
             FeatureBank(model, *images, device) if model.frozen else ImageBank(*images, device)
         )
-        self.coarse = subset.coarse_ids(model.context.coarse)
-        self.names = name_features(model, subset.phrases, device)
+        names = name_features(model, subset.phrases, device)
+        self.classes = Classes(model, subset.taxonomy, names, device)
         self._sampler = lru_cache(4)(self._new_sampler)
         self._order = lru_cache(2)(self._new_order)
 
@@ -77,11 +78,12 @@ class TrainingData:
 
     def all_classes(self) -> Task:
         """A task over all training classes with no support set, for a head with fixed classes."""
-        mask = torch.zeros(1, len(self.coarse), 0, dtype=torch.bool, device=self.device)
+        classes, tree = self.classes, self.classes.tree
+        mask = torch.zeros(1, len(classes.coarse), 0, dtype=torch.bool, device=self.device)
         empty = torch.zeros(*mask.shape, self.model.context.dim, device=self.device)
-        coarse = upload(self.coarse[None], self.device)
-        names = None if self.names is None else self.names[None]
-        return Task(empty, mask, empty, mask, coarse, int(self.coarse.max()) + 1, names=names)
+        coarse = upload(classes.coarse[None], self.device)
+        names = None if classes.names is None else classes.names[None]
+        return Task(empty, mask, empty, mask, coarse, len(tree.ancestors), names=names, tree=tree)
 
     def episodes(
         self, step: int, ways: int, shots: int, queries: int, count: int = 1
@@ -91,15 +93,12 @@ class TrainingData:
         draw = sampler.draw(step * count, (step + 1) * count)
         support, query = places[draw.support], places[draw.query]
         inputs = self.inputs(np.concatenate([support.ravel(), query.ravel()]))
-        classes = self.subset.labels[support[..., 0]]
-        episodes = Episodes(
+        episodes = self.classes.episodes(
+            ways=self.subset.labels[support[..., 0]],
             support=inputs[: support.size].unflatten(0, support.shape),
-            mask=upload(draw.mask, self.device),
+            mask=draw.mask,
             query=inputs[support.size :].unflatten(0, query.shape),
-            coarse=upload(self.coarse[classes], self.device),
-            coarse_count=int(self.coarse.max()) + 1,
             embedded=self.bank.embedded,
-            names=None if self.names is None else self.names[upload(classes, self.device)],
         )
         return episodes, upload(draw.labels, self.device)
 

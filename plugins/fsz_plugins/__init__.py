@@ -91,7 +91,7 @@ def fsz_heads() -> list[Entry]:
 
 @hookimpl
 def fsz_wrappers() -> list[Entry]:
-    return _entries(("hierarchy", "hierarchy:Hierarchy", "P(fine | coarse) × P(coarse)"))
+    return _entries(("hierarchy", "hierarchy.wrapper:Hierarchy", "P(fine | coarse) × P(coarse)"))
 
 
 @hookimpl

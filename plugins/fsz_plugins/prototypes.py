@@ -7,8 +7,13 @@ import fsz
 
 
 class Mean(fsz.Prototypes):
+    takes_rows = True
+
     def forward(self, support: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         return fsz.masked_mean(support, mask).unsqueeze(2), mask.any(2, keepdim=True)
+
+    def of_rows(self, shots: fsz.Shots) -> tuple[Tensor, Tensor]:
+        return shots.class_means().unsqueeze(2), shots.counts > 0
 
 
 class All(fsz.Prototypes):
@@ -17,6 +22,8 @@ class All(fsz.Prototypes):
 
 
 class MeanAndAll(Mean):
+    takes_rows = False
+
     def forward(self, support: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         mean, present = super().forward(support, mask)
         return torch.cat([mean, support], 2), torch.cat([present, mask], 2)

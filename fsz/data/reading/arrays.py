@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from fsz.data.source import Picture
+from fsz.data.taxonomy import Lineage, Parent, parents_of
 from fsz.errors import InputError
 
 CHANNELS = (1, 3, 4)
@@ -85,14 +86,36 @@ def as_label(value: Any, place: str, optional: bool = False) -> Any:
 
 def as_labels(values: Any, count: int, what: str = "labels", optional: bool = False) -> list[Any]:
     """One for each of `count` rows. A table of one column serves as that column."""
-    if isinstance(values, str) or not hasattr(values, "__iter__"):
-        raise InputError(f"The {what} are {form_of(values)}. Give a list, with one for each image.")
-    rows = list(values.to_numpy(object) if hasattr(values, "to_numpy") else values)
-    if len(rows) != count:
-        raise InputError(f"There are {count} images or vectors but {len(rows)} {what}.")
+    rows = _rows_of(values, count, what)
     labels = [as_label(value, f"row {row}", optional) for row, value in enumerate(rows)]
     refuse_look_alike_types(labels)
     return labels
+
+
+def as_parents(values: Any, count: int) -> list[Parent]:
+    """For each of `count` rows a coarse class, or its ancestors from the top down to that."""
+    if values is None:
+        return [Parent()] * count
+    rows = _rows_of(values, count, "coarse classes")
+    lineages = [as_lineage(value, f"row {row}") for row, value in enumerate(rows)]
+    parents = parents_of(lineages)
+    return [parents[lineage] for lineage in lineages]
+
+
+def as_lineage(value: Any, place: str) -> Lineage:
+    several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    names = (as_label(each, place, optional=True) for each in (value if several else [value]))
+    return tuple(str(name) for name in names if name is not None)
+
+
+def _rows_of(values: Any, count: int, what: str) -> list[Any]:
+    if isinstance(values, str) or not hasattr(values, "__iter__"):
+        raise InputError(f"The {what} are {form_of(values)}. Give a list, with one for each image.")
+    values = values.to_numpy(object) if hasattr(values, "to_numpy") else values
+    rows = values.tolist() if getattr(values, "ndim", 0) else list(values)
+    if len(rows) != count:
+        raise InputError(f"There are {count} images or vectors but {len(rows)} {what}.")
+    return rows
 
 
 def refuse_look_alike_types(labels: list[Any]) -> None:

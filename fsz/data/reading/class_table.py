@@ -22,6 +22,7 @@ class About(NamedTuple):
     coarse: str | None
     split: str | None
     text: str | None
+    above: tuple[str, ...]
 
 
 def read_class_table(file: Path, classes: list[str], partial: bool) -> dict[str, About]:
@@ -57,7 +58,10 @@ def read_class_table(file: Path, classes: list[str], partial: bool) -> dict[str,
     names, descriptions = (_texts(table, titles, key) for titles in (_NAMES, _DESCRIPTIONS))
     for row, name, description in zip(rows, names, descriptions, strict=True):
         text = phrase_of(name or row.label, description) if name or description else None
-        if found.setdefault(row.label, About(row.coarse, row.split, text)).split != row.split:
+        if (
+            found.setdefault(row.label, About(row.coarse, row.split, text, row.above)).split
+            != row.split
+        ):
             raise InputError(f"{row.place}: the class '{row.label}' is in two splits. Keep one.")
     only_names = not any(about.coarse or about.split for about in found.values())
     if not (only_names or partial) and (missing := [name for name in classes if name not in found]):
@@ -85,10 +89,10 @@ def _texts(table: Table, titles: str, key: int | None) -> list[str]:
 
 def refuse_two_parents(rows: Iterable[Row]) -> None:
     first: dict[str, Row] = {}
-    for row in rows:
+    for row in (row for row in rows if row.coarse):
         other = first.setdefault(row.label, row)
         if looks(other.coarse or "") != looks(row.coarse or ""):
             raise InputError(
-                f"The class '{row.label}' has two parents: '{other.coarse or ''}' ({other.place}) "
-                f"and '{row.coarse or ''}' ({row.place}). Keep one, or rename one class."
+                f"The class '{row.label}' has two parents: '{other.coarse}' ({other.place}) "
+                f"and '{row.coarse}' ({row.place}). Keep one, or rename one class."
             )

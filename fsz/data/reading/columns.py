@@ -3,8 +3,10 @@
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import partial
 from typing import Any, NamedTuple
 
+from fsz.data.reading.levels import groups, level_columns, parents_in
 from fsz.data.reading.names import plain_split, split_name
 from fsz.data.reading.options import Role, setting
 from fsz.data.reading.table import Table, cell_text
@@ -50,6 +52,7 @@ class Row(NamedTuple):
     photo: str | None
     value: Any = None
     """The label as the table held it."""
+    above: tuple[str, ...] = ()
 
 
 def _letters(title: str) -> str:
@@ -75,28 +78,30 @@ def rows_of(table: Table, chosen: Mapping[Role, str] | None, has_images: bool = 
     path = finder.path() if has_images else None
     split, labels = finder.split(), finder.labels()
     coarse = finder.coarse(labels)
-    photo = finder.named("photo")
+    above, photo = finder.above(labels, coarse), finder.named("photo")
 
     def texts(column: int | None) -> list[str]:
         return [""] * len(table.rows) if column is None else table.texts(column)
 
     flags = _FLAGS.get(_letters(table.titles[split])) if split is not None else None
+    parents = parents_in([table.texts(column) for column in above], texts(coarse))
     rows = []
     for place, cells, label, parent, part, of in zip(
-        table.places, table.rows, labels, texts(coarse), texts(split), texts(photo), strict=True
+        table.places, table.rows, labels, parents, texts(split), texts(photo), strict=True
     ):
         image = None if path is None else cell_text(cells[path]) or cells[path]
-        for text in (image if isinstance(image, str) else "", label, parent):
+        for text in (image if isinstance(image, str) else "", label, *parent.lineage):
             refuse_control_characters(text, place)
         if flags and part.lower() in _TRUTHS:
             part = flags[_TRUTHS[part.lower()]]
         value = label if finder.label is None else cells[finder.label]
         named_split = split_name(part, place) if part else None
-        rows.append(Row(place, image, label, parent or None, named_split, of or None, value))
-    for role in ("coarse", "split"):
-        lacking = [row.place for row in rows if row.label and not getattr(row, role)]
-        if lacking and any(getattr(row, role) for row in rows):
-            raise InputError(f"{lacking[0]} has no {role}. Fill it in, or remove the row.")
+        rows.append(
+            Row(place, image, label, parent.coarse, named_split, of or None, value, parent.above)
+        )
+    lacking = [row.place for row in rows if row.label and not row.split]
+    if lacking and any(row.split for row in rows):
+        raise InputError(f"{lacking[0]} has no split. Fill it in, or remove the row.")
     return rows
 
 
@@ -107,12 +112,19 @@ def image_column(table: Table, chosen: Mapping[Role, str] | None) -> int:
 class _Finder:
     def __init__(self, table: Table, chosen: Mapping[Role, str]) -> None:
         self.table, self.titles, self.chosen = table, table.titles, chosen
-        self.taken = {self.named(role) for role in chosen}
+        self.taken = {self.named(role) for role in chosen if role != "above"}
+        self.taken.update(self._named_levels())
         self.label: int | None = None
 
     def named(self, role: Role) -> int | None:
         """The column that the user gave for a role."""
-        name = self.chosen.get(role, "none")
+        return self._column(self.chosen.get(role, "none"))
+
+    def _named_levels(self) -> list[int]:
+        names = self.chosen.get("above", "none").split(",")
+        return [column for name in names if (column := self._column(name.strip())) is not None]
+
+    def _column(self, name: str) -> int | None:
         if name in self.titles:
             return self.titles.index(name)
         if name == "none":
@@ -255,18 +267,24 @@ class _Finder:
             return min(candidates, key=self._holds_numbers)
         rest = self._free()
         if self.table.header is None:
-            return (
-                rest[0] if len(rest) == 1 and _groups(self.table.texts(rest[0]), labels) else None
-            )
+            return rest[0] if len(rest) == 1 and groups(self.table.texts(rest[0]), labels) else None
         for column in rest:
             title = self.titles[column]
             misspelt = get_close_matches(_letters(title), ["coarse"], cutoff=0.82)
-            if misspelt and _groups(self.table.texts(column), labels):
+            if misspelt and groups(self.table.texts(column), labels):
                 raise InputError(
                     f"In {self.table.name}, is the column '{title}' the coarse class? If so, title "
                     "it 'coarse'. If not, give it a title less like that."
                 )
         return None
+
+    def above(self, labels: list[str], coarse: int | None) -> list[int]:
+        """Further levels, from the top. Without a coarse column, the last one serves as that."""
+        if "above" in self.chosen or self.chosen.get("coarse") == "none":
+            return self._named_levels()
+        free = (column for column in self._free() if column != coarse)
+        columns = {at: (_letters(self.titles[at]), partial(self.table.texts, at)) for at in free}
+        return level_columns(columns, labels, None if coarse is None else self.table.texts(coarse))
 
 
 def _is_image_cell(cell: Any) -> bool:
@@ -280,8 +298,3 @@ def _is_image_cell(cell: Any) -> bool:
 def _pair_up(first: list[str], second: list[str]) -> bool:
     """Whether two columns name the same classes."""
     return len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second))
-
-
-def _groups(parents: list[str], labels: list[str]) -> bool:
-    """Whether each class has one of these, and they are fewer than the classes."""
-    return len(set(parents)) < len(set(labels)) == len(set(zip(parents, labels, strict=True)))

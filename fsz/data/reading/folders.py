@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fsz.data.reading import names
+from fsz.data.taxonomy import Lineage, Parent, parents_of
 from fsz.data.tree import File
 
 Folder = tuple[str, ...]
@@ -73,17 +74,13 @@ class Layout:
             if place.lineage
         }
 
-    def ancestry(self) -> dict[tuple[str, ...], tuple[str | None, tuple[str, ...]]]:
-        """For each lineage, the coarse class and the ancestors above that."""
+    def ancestry(self) -> dict[Lineage, Parent]:
         if all(len(lineage) == 1 for lineage in self.lineages):
-            return dict.fromkeys(self.lineages, (None, ()))
+            return dict.fromkeys(self.lineages, Parent())
         # A class at the top, among others that lie deeper, is a coarse class of its own.
-        parents = {lineage: lineage[:-1] or lineage for lineage in self.lineages}
-        uses = Counter(parent[-1] for parent in set(parents.values()))
-        return {
-            lineage: (parent[-1] if uses[parent[-1]] == 1 else "/".join(parent), parent[:-1])
-            for lineage, parent in parents.items()
-        }
+        above = {lineage: lineage[:-1] or lineage for lineage in self.lineages}
+        parents = parents_of(above.values())
+        return {lineage: parents[path] for lineage, path in above.items()}
 
     def in_words(self) -> str:
         """The commonest form, such as `split/coarse/class`."""

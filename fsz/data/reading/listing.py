@@ -38,6 +38,7 @@ class Listing:
         unlabelled, missing, used = [], [], []
         for row, file in located:
             about: dict[str, Any] = {"coarse": row.coarse, "split": row.split, "photo": row.photo}
+            about["above"] = row.above
             if not row.label:
                 unlabelled.append(row.place)
             elif file:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils import data as torch_data
 
-from fsz.data.reading.arrays import as_label, as_labels, as_picture, form_of
+from fsz.data.reading.arrays import as_label, as_labels, as_lineage, as_picture, form_of
 from fsz.data.reading.columns import image_column, rows_of, titled
 from fsz.data.reading.listing import Listing
 from fsz.data.reading.locating import Locator
@@ -15,6 +15,7 @@ from fsz.data.reading.names import split_name
 from fsz.data.reading.options import ReadingOptions, Role
 from fsz.data.reading.table import Table
 from fsz.data.source import Sample
+from fsz.data.taxonomy import parents_of
 from fsz.errors import InputError, listed
 
 _FORMS = (
@@ -102,16 +103,18 @@ class Items:
                 raise InputError(
                     f"The labels hold both {other!r} and {label!r}. Give them one type."
                 )
-            coarse, split, photo = (
+            lineage = as_lineage(fields.get("coarse"), place)
+            coarse, above = parents_of([lineage])[lineage]
+            split, photo = (
                 None
                 if (value := as_label(fields.get(role), place, optional=True)) is None
                 else str(value)
-                for role in ("coarse", "split", "photo")
+                for role in ("split", "photo")
             )
             image = fields["path"]
             name = str(image) if isinstance(image, str | Path) else place
             split = split and split_name(split, place)
-            yield Sample(as_picture(image, place), str(label), name, coarse, split, photo=photo)
+            yield Sample(as_picture(image, place), str(label), name, coarse, split, above, photo)
 
     def _fields(self, item: Any, place: str) -> dict[str, Any]:
         if isinstance(item, tuple | list) and len(item) >= 2:

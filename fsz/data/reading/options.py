@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fsz.data.pixels.preprocessing import Fit, Levels
 
-Role = Literal["path", "label", "coarse", "split", "photo"]
+Role = Literal["path", "label", "coarse", "above", "split", "photo"]
 Band = Annotated[int, Field(ge=1)]
 
 
@@ -20,7 +20,8 @@ class ReadingOptions:
     table: str | None = None
     """Which of a folder's tables give the labels: a name or a glob, or `none`."""
     columns: dict[Role, str] | None = None
-    """A table's column for each role: its title, its number from 1, or `none`."""
+    """A table's column for each role: its title, its number from 1, or `none`.
+    `above` takes several, from the top and with commas between."""
     images: Path | None = None
     """The folder in which a table's images lie."""
     skip_unreadable: bool = False

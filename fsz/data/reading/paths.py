@@ -15,6 +15,7 @@ from fsz.data.reading.options import ReadingOptions
 from fsz.data.reading.patterns import compile_pattern
 from fsz.data.reading.table_files import TABLE_ENDINGS, is_table, read_table
 from fsz.data.source import NOT_IMAGES, REDUNDANT_TABLES
+from fsz.data.taxonomy import Parent
 from fsz.errors import InputError, listed
 
 
@@ -129,11 +130,11 @@ def _add_folders(
             coarse, above = ancestry[lineage]
             split = layout.place(file).split
             listing.add_file(file, lineage[-1], coarse=coarse, split=split, above=above)
-    parents = {lineage[-1]: coarse for lineage, (coarse, _) in ancestry.items()}
+    parents = {lineage[-1]: parent for lineage, parent in ancestry.items()}
     adding = []
     for table in tables:
         rows: Located = [
-            (row._replace(coarse=parents.get(row.label)), image)
+            (row._replace(**parents.get(row.label, Parent())._asdict()), image)
             for row, image in table.images
             if not layout.lineage(image)
         ]

@@ -59,7 +59,7 @@ vertebrate/placental/dog: n02085620 n02094433 n02099601 n02099712 n02106662 n021
 
 
 class TinyImageNet(ImageNet):
-    """The 500 training images of each class. Every coarse class has two or more training classes."""
+    """The 500 training images of each class. Every coarse class has two or more in training."""
 
     title = "Tiny ImageNet"
     image_size, images_per_class = 64, 500
@@ -83,7 +83,7 @@ class TinyImageNet(ImageNet):
         return places
 
     def choose(self, found: list[Found]) -> list[Found]:
-        """Its own images are numbered from 0, which tells them from ImageNet's of the same names."""
+        """Its images are numbered from 0, which tells them from ImageNet's own."""
         own = {each.path[-1].partition(".")[0]: each for each in found}
         names = (f"{label}_{n}" for label in self.classes for n in range(self.images_per_class))
         return [own[name] for name in names if name in own]

@@ -1,12 +1,15 @@
 """MahiNet's KNN classifier with a learned similarity (Liu et al. 2020, Eqs. 8 to 10)."""
 
 import math
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 import fsz
+from fsz_plugins.class_statistics import ClassStatistics
+from fsz_plugins.heads.fitted_attention import FittedAttention
 from fsz_plugins.heads.metric import cosines
 
 _GROUPS = 4
@@ -27,29 +30,70 @@ class Attention(nn.Module):
 
 
 class AttentionKnn(fsz.Head):
+    """The `nearest` share of a class's score is the paper's, and the rest goes by its slots' mean.
+
+    `fitted` attention is computed after training, which goes by the distance to that mean alone.
+    """
+
     def __init__(
         self,
         context: fsz.Context,
         top_k: fsz.Count = 1,
-        attention: bool = True,
+        attention: bool | Literal["fitted"] = True,
         metric: Literal["euclidean", "cosine"] = "euclidean",
+        nearest: Annotated[float, Field(ge=0, le=1)] = 1.0,
     ) -> None:
         super().__init__()
-        self.top_k = top_k
-        self.g = Attention(context.dim) if attention else nn.Identity()
-        self.h = Attention(context.dim) if attention else nn.Identity()
+        self.top_k, self.nearest = top_k, nearest
+        self.g = Attention(context.dim) if attention is True else nn.Identity()
+        self.h = Attention(context.dim) if attention is True else nn.Identity()
+        self.maps = FittedAttention(context.dim) if attention == "fitted" else None
         first = torch.tensor(math.log(_FIRST_COSINE_SCALE))
         self.log_scale = nn.Parameter(first) if metric == "cosine" else None
 
+    def study(self, task: fsz.Task) -> None:
+        if self.maps:
+            self.maps.fit(task.once(ClassStatistics.of))
+
+    @property
+    def _uses_maps(self) -> bool:
+        return bool(self.maps) and not self.training
+
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        return self.class_scores(self.closeness(query, task.slots), task.slot_mask)
+        query = query - self.maps.centre if self.maps and self._uses_maps else self.g(query)
+        only_mean = bool(self.maps) and self.training
+        nearest = 0 if only_mean else 1 if task.slot_mask.shape[2] == 1 else self.nearest
+        scores: Any = 0
+        if nearest > 0:
+            closeness = self._closeness(query, task.once(self._slot_keys))
+            scores = nearest * self.class_scores(closeness, task.slot_mask)
+        if nearest < 1:
+            of_mean = self._similarity(self._closeness(query, task.once(self._mean_keys)))
+            scores = scores + (1 - nearest) * self.top_k * of_mean
+        return scores
+
+    def _slot_keys(self, task: fsz.Task) -> Tensor:
+        return self._keys(task.slots.flatten(1, 2), task)
+
+    def _mean_keys(self, task: fsz.Task) -> Tensor:
+        return self._keys(fsz.masked_mean(task.slots, task.slot_mask), task)
+
+    def _keys(self, slots: Tensor, task: fsz.Task) -> Tensor:
+        if not (self.maps and self._uses_maps):
+            return self.h(slots)
+        noise = task.mask.sum(2, keepdim=True).to(slots.dtype).reciprocal().mean(1, keepdim=True)
+        return self.maps.keys(slots, 1 / noise)
 
     def closeness(self, query: Tensor, slots: Tensor) -> Tensor:
         """`[E, Q, W * M]`, in the order of Eq. 8's similarity but before any square root."""
-        query, slots = self.g(query), self.h(slots.flatten(1, 2))
+        return self._closeness(self.g(query), self.h(slots.flatten(1, 2)))
+
+    def _closeness(self, query: Tensor, keys: Tensor) -> Tensor:
+        if self._uses_maps:
+            return (keys @ query.mT).mT
         if self.log_scale is None:
-            return -fsz.squared_distances(query, slots)
-        return cosines(query, slots)
+            return -fsz.squared_distances(query, keys)
+        return cosines(query, keys)
 
     def class_scores(self, closeness: Tensor, slot_mask: Tensor) -> Tensor:
         """Eq. 9. A class with fewer than K slots scores K times their mean."""
@@ -63,6 +107,8 @@ class AttentionKnn(fsz.Head):
 
     def _similarity(self, closeness: Tensor) -> Tensor:
         """Eq. 8."""
+        if self._uses_maps:
+            return closeness
         return -fsz.root(-closeness) if self.log_scale is None else self.log_scale.exp() * closeness
 
     def exhibit(self, task: fsz.Task) -> dict[str, Tensor]:

@@ -12,16 +12,16 @@ import fsz
 from fsz_plugins.heads.auto_settings import SCALE, chosen_settings, class_weights, name_scale
 from fsz_plugins.heads.lifting import LENGTH, Lifting
 from fsz_plugins.heads.named import PROMPTS, Prompts, WithNames
-from fsz_plugins.heads.ridge import ridge_regression
-from fsz_plugins.heads.shots import Shots
+from fsz_plugins.heads.ridge import gram_of, ridge_regression, solve_ridge
 
 _MOST_SHOTS_TO_CHOOSE_ON = 512
-_MOST_TARGETS = 1 << 28
+_MOST_COSINES_TO_JUDGE_NAMES = 1 << 24
 _SHORTEST = 32
 """Shorter vectors are no network's embeddings, and their direction does not say enough."""
 _OVERLAP = 0.5
 """The share of the names' evidence that the regression has too, where shots lie near a query."""
 _ZERO_SHOT_SCALE = 100
+_LEAST = 1e-12
 _OWN_NAME, _ALL_NAMES, _FEW_NAMES = 0.06, 0.4, 20
 """The weights of the names' two signs of familiarity. The second needs many names."""
 
@@ -47,54 +47,92 @@ class Auto(WithNames):
 
     @torch.no_grad()
     def episode_weights(self, task: fsz.Task) -> dict[str, Tensor]:
-        if not task.mask.shape[2]:
+        if not len(shots := task.shots):
             return {}
-        _require_size(task)
-        shots = Shots.unpadded(task)
-        sample = _sample(task) if shots.real.shape[1] > _MOST_SHOTS_TO_CHOOSE_ON else shots
         weights = self.lifting.standard(shots) if self.lifting else {}
-        shots, sample = (
-            each._replace(features=self._lifted(each.features, weights)) for each in (shots, sample)
-        )
-        evenly = _shares_by_class(shots)
-        units = self.pieces(shots.features)
-        mean = torch.cat([evenly @ piece for piece in units], 2)
-        spreads = 1 - torch.cat([m.square().sum(2) for m in mean.split(self.lengths, 2)], 1)
 
-        grams = [piece @ piece.mT for piece in self._centred(sample.features, mean)]
+        def units(part: fsz.Shots) -> Tensor:
+            return torch.cat(self.pieces(self._lifted(part.features, weights)), 2)
+
+        means = shots.class_means(units)
+        mean = means.mean(1, keepdim=True)  # every class counts alike
+        spreads = 1 - torch.cat([m.square().sum(2) for m in mean.split(self.lengths, 2)], 1)
+        sample = _sample(shots)
+        grams = [piece @ piece.mT for piece in self.pieces(units(sample) - mean)]
         importance, penalty = chosen_settings(torch.stack(grams, 1), sample, spreads, self.networks)
         weights |= {"mean": mean, "importance": importance}
-
-        x = self._regressors(shots.features, weights) * shots.real
-        targets = SCALE * shots.labels * class_weights(shots.labels.sum(1, keepdim=True))
         if task.names is not None:
-            weights |= self._name_weights(shots, evenly, task)
-            targets = targets - _OVERLAP * self._name_logits(shots.features, task, weights)
-        return weights | {"weight": ridge_regression(x, targets * shots.real, penalty)}
+            weights |= self._name_weights(task, means, mean)
+        del means
+        if sum(self.lengths) < min(2 * shots.classes, len(shots)):
+            return weights | self._for_many_classes(shots, weights)
+        return weights | {"weight": self._regression(task, weights, penalty)}
+
+    def _regression(self, task: fsz.Task, weights: dict[str, Tensor], penalty: Tensor) -> Tensor:
+        """Onto the labels, less the names' overlap. Many shots build no table of targets."""
+        shots, names = task.shots, task.names
+        heights = SCALE * class_weights(shots.counts.mT)
+
+        def x(part: fsz.Shots) -> Tensor:
+            return self._regressors(self._lifted(part.features, weights), weights) * part.real
+
+        if len(shots) <= sum(self.lengths) + 1:
+            targets = shots.labels * heights
+            if names is not None:
+                targets = targets - _OVERLAP * self._name_logits(shots.features, task, weights)
+            return ridge_regression(x(shots), targets * shots.real, penalty)
+        right = shots.class_sums(x).mT * heights
+        if names is not None:
+            named = shots.total(lambda part: x(part).mT @ self._from_mean(part.features, weights))
+            right = right - _OVERLAP * weights["name_scale"] * named @ names.mT
+        return solve_ridge(gram_of(shots, x), right, penalty)
+
+    def _for_many_classes(self, shots: fsz.Shots, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A regression has no direction to spare for each of so many, and favours large ones.
+
+        So each class is scored along its whitened mean, and all of these have one length.
+        """
+
+        def x(part: fsz.Shots) -> Tensor:
+            return self._regressors(self._lifted(part.features, weights), weights)[..., :-1]
+
+        means = shots.class_means(x).mT
+        gram = gram_of(shots, lambda part: x(part) / part.own(shots.counts).sqrt())
+        usual = gram.diagonal(dim1=1, dim2=2).mean(1)[:, None, None].clamp_min(_LEAST)
+        directions = solve_ridge(gram, means, usual)
+        lengths = fsz.root((directions * means).sum(1, keepdim=True))
+        directions *= SCALE / (lengths * lengths.mean(2, keepdim=True))
+        found = {"weight": F.pad(directions, (0, 0, 0, 1))}
+        if "name_scale" in weights:
+            found["name_scale"] = (1 - _OVERLAP) * weights["name_scale"]
+        return found
 
     def _lifted(self, features: Tensor, weights: dict[str, Tensor]) -> Tensor:
         return self.lifting(features, weights) if self.lifting else features
 
-    def _centred(self, features: Tensor, mean: Tensor) -> list[Tensor]:
-        return self.pieces(torch.cat(self.pieces(features), 2) - mean)
-
     def _regressors(self, features: Tensor, weights: dict[str, Tensor]) -> Tensor:
         """The centred pieces, each as long as the root of its importance, and a constant."""
         lengths = weights["importance"].sqrt()[:, None, :, None].unbind(2)
-        pieces = self._centred(features, weights["mean"])
+        pieces = self.pieces(self._from_mean(features, weights))
         scaled = [piece * length for piece, length in zip(pieces, lengths, strict=True)]
         return torch.cat([*scaled, torch.ones_like(features[..., :1])], 2)
 
-    def _name_weights(self, shots: Shots, evenly: Tensor, task: fsz.Task) -> dict[str, Tensor]:
+    def _name_weights(self, task: fsz.Task, means: Tensor, mean: Tensor) -> dict[str, Tensor]:
         """Some names fit every image well, so each counts from its mean over the shots."""
-        cosines = self.name_cosines(shots.features, task)
-        usual = evenly @ cosines
-        scale = self.trust * name_scale(cosines - usual, shots)
-        profiles = scale * (shots.class_means(cosines) - usual)
-        return {"usual": usual, "name_scale": scale, "profiles": profiles}
+        assert task.names is not None
+        some = task.shots[
+            :: 1 + len(task.shots) * task.shots.classes // _MOST_COSINES_TO_JUDGE_NAMES
+        ]
+        cosines = self._from_mean(some.features, {"mean": mean}) @ task.names.mT
+        scale = self.trust * name_scale(cosines, some)
+        return {"name_scale": scale, "profiles": means - mean}
+
+    def _from_mean(self, features: Tensor, weights: dict[str, Tensor]) -> Tensor:
+        return torch.cat(self.pieces(features), 2) - weights["mean"]
 
     def _name_logits(self, features: Tensor, task: fsz.Task, weights: dict[str, Tensor]) -> Tensor:
-        return weights["name_scale"] * (self.name_cosines(features, task) - weights["usual"])
+        assert task.names is not None
+        return weights["name_scale"] * self._from_mean(features, weights) @ task.names.mT
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
         if not task.weights:
@@ -113,30 +151,16 @@ class Auto(WithNames):
         if task.names is None or not task.weights:
             return alone.squeeze(2)
         ways = logits.shape[2]
-        of_its_shots = task.weights["profiles"].gather(1, best.expand(-1, -1, ways))
-        excess = self._name_logits(query, task, task.weights) - of_its_shots
+        of_its_shots = task.weights["profiles"].gather(1, best.expand(-1, -1, query.shape[2]))
+        beside = self._from_mean(query, task.weights) - of_its_shots
+        excess = task.weights["name_scale"] * beside @ task.names.mT
         centred = excess - excess.mean(2, keepdim=True)
         unlike = centred.square().mean(2, keepdim=True).sqrt() * ways / (ways + _FEW_NAMES)
         return (alone + _OWN_NAME * excess.gather(2, best) - _ALL_NAMES * unlike).squeeze(2)
 
 
-def _require_size(task: fsz.Task) -> None:
-    _, ways, shots = task.mask.shape
-    if ways * ways * shots > _MOST_TARGETS and ways * int(task.mask[0].sum()) > _MOST_TARGETS:
-        raise fsz.InputError(
-            f"The head 'auto' takes up to {_MOST_TARGETS:,} shots times classes. For {ways:,} "
-            "classes, pass --head cosine --prototypes mean."
-        )
-
-
-def _shares_by_class(shots: Shots) -> Tensor:
-    """`[E, 1, N]`: the weights of a mean in which every class counts alike."""
-    return (shots.labels / shots.labels.sum(1, keepdim=True)).mean(2).unsqueeze(1)
-
-
-def _sample(task: fsz.Task) -> Shots:
+def _sample(shots: fsz.Shots) -> fsz.Shots:
     """The first shots of each class, or of the first classes if there are very many."""
-    ways = task.mask.shape[1]
-    each = max(2, _MOST_SHOTS_TO_CHOOSE_ON // ways)
-    sample = Shots.first(task, task.mask & (task.mask.cumsum(2) <= each), _MOST_SHOTS_TO_CHOOSE_ON)
-    return sample._replace(labels=sample.labels[..., :_MOST_SHOTS_TO_CHOOSE_ON])
+    if len(shots) <= _MOST_SHOTS_TO_CHOOSE_ON:
+        return shots
+    return shots.first(max(2, _MOST_SHOTS_TO_CHOOSE_ON // shots.classes), _MOST_SHOTS_TO_CHOOSE_ON)

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 import fsz
-from fsz_plugins.heads.shots import Shots
 
 SCALE = 12.0
 """From the regression's scores to logits."""
@@ -39,7 +38,7 @@ def class_weights(counts: Tensor) -> Tensor:
 
 
 def chosen_settings(
-    grams: Tensor, shots: Shots, spreads: Tensor, networks: list[int]
+    grams: Tensor, shots: fsz.Shots, spreads: Tensor, networks: list[int]
 ) -> tuple[Tensor, Tensor]:
     """Each piece's importance `[E, B]`, and the penalty `[E, 1, 1]`.
 
@@ -101,7 +100,7 @@ def _grid(networks: tuple[int, ...]) -> _Grid:
     )
 
 
-def _held_out_evidence(grams: Tensor, shots: Shots, penalties: Tensor) -> Tensor:
+def _held_out_evidence(grams: Tensor, shots: fsz.Shots, penalties: Tensor) -> Tensor:
     """The log-likelihood `[E, C]` of the shots' labels, as the other shots would predict each.
 
     With G = (K + λI)⁻¹, the prediction for shot i without it is Yᵢ - (GY)ᵢ / Gᵢᵢ.
@@ -117,7 +116,7 @@ def _held_out_evidence(grams: Tensor, shots: Shots, penalties: Tensor) -> Tensor
     return _log_likelihoods(scores, asked, _SCALES).logsumexp(-1)
 
 
-def name_scale(cosines: Tensor, shots: Shots) -> Tensor:
+def name_scale(cosines: Tensor, shots: fsz.Shots) -> Tensor:
     """`[E, 1, 1]`: the factor under which `cosines` alone would best explain the shots' labels."""
     centred = cosines - cosines.mean(2, keepdim=True)
     squares = (centred.square().mean(2, keepdim=True) * shots.real).sum(1, keepdim=True)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 import fsz
 from fsz_plugins.heads.linear import Linear
-from fsz_plugins.heads.ridge import ridge_regression
+from fsz_plugins.heads.ridge import under_covariance
 
 
 class Discriminant(Linear):
@@ -15,15 +15,22 @@ class Discriminant(Linear):
     `shrinkage` times their mean squared length. At one shot it is the Euclidean one.
     """
 
+    takes_rows, reads_slots = True, False
+
     def __init__(self, shrinkage: PositiveFloat = 2.0, scale: PositiveFloat = 0.1) -> None:
         super().__init__(scale=scale)
         self.shrinkage = shrinkage
 
     def episode_weights(self, task: fsz.Task) -> dict[str, Tensor]:
-        centres = fsz.masked_mean(task.support, task.mask)
-        residuals = ((task.support - centres.unsqueeze(2)) * task.mask.unsqueeze(3)).flatten(1, 2)
-        spread = residuals.square().sum((1, 2)) / task.mask.sum((1, 2))
-        penalty = (self.shrinkage * spread).where(spread > 0, 1)[:, None, None]
-        directions = centres - fsz.origin_among(centres)
-        explained = ridge_regression(residuals, residuals @ directions.mT, penalty).mT
-        return self.nearest_centre(centres, directions - explained)
+        shots = task.shots
+        centres = shots.class_means()
+
+        def residuals(part: fsz.Shots) -> Tensor:
+            return part.features - part.own(centres)
+
+        spread = shots.mean(lambda part: residuals(part).square().sum(2, keepdim=True))
+        penalty = (self.shrinkage * spread).where(spread > 0, 1)
+        directions = (centres - fsz.origin_among(centres)).mT
+        return self.nearest_centre(
+            centres, under_covariance(shots, residuals, directions, penalty).mT
+        )

@@ -22,11 +22,7 @@ class Dn4(fsz.Head):
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
         asking = F.normalize(query.flatten(3).mT, dim=3)  # [E, Q, positions, C]
-        pools = F.normalize(task.slots.flatten(4).mT, dim=4)  # [E, W, M, positions, C]
-        # One more channel lets the product itself push padding below every cosine.
-        padding = _PADDING * (~task.slot_mask).to(query.dtype)[..., None, None]
-        pools = torch.cat([pools, padding.expand(*pools.shape[:4], 1)], 4).flatten(2, 3)
-        rows = F.pad(asking, (0, 1), value=1).flatten(1, 2)
+        rows, pools = F.pad(asking, (0, 1), value=1).flatten(1, 2), task.once(_pools)
         sums = self._sums if torch.compiler.is_exporting() else self._sums_in_chunks
         return self.scale * sums(rows, pools).unflatten(1, asking.shape[1:3]).sum(2)
 
@@ -48,3 +44,11 @@ class Dn4(fsz.Head):
             for classes in pools.split(some_ways, 1)
         ]
         return torch.cat(by_ways, 2)
+
+
+def _pools(task: fsz.Task) -> Tensor:
+    """Each class's unit descriptors, `[E, W, P, C + 1]`."""
+    pools = F.normalize(task.slots.flatten(4).mT, dim=4)  # [E, W, M, positions, C]
+    # One more channel lets the product itself push padding below every cosine.
+    padding = _PADDING * (~task.slot_mask).to(pools.dtype)[..., None, None]
+    return torch.cat([pools, padding.expand(*pools.shape[:4], 1)], 4).flatten(2, 3)

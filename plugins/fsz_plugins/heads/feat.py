@@ -11,6 +11,8 @@ import fsz
 class Feat(fsz.Head):
     """The defaults are the authors' for Conv-4 at five shots."""
 
+    takes_rows = True
+
     def __init__(
         self,
         context: fsz.Context,
@@ -35,8 +37,11 @@ class Feat(fsz.Head):
         return self.norm(members + self.output(attention @ values))
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        centres = self.adapt(fsz.masked_mean(task.slots, task.slot_mask))
-        return fsz.squared_distances(query, centres) / -self.temperature
+        return fsz.squared_distances(query, task.once(self._centres)) / -self.temperature
+
+    def _centres(self, task: fsz.Task) -> Tensor:
+        fsz.require_table(task.slots.shape[1], task.slots.shape[1], copies=2)
+        return self.adapt(fsz.masked_mean(task.slots, task.slot_mask))
 
     def loss(self, logits: Tensor, labels: Tensor, query: Tensor, task: fsz.Task) -> Tensor:
         """Adds the contrastive term: images stay near the mean of their class, once adapted."""

@@ -7,18 +7,11 @@ from torch.nn import functional as F
 import fsz
 from fsz_plugins.heads.named import PROMPTS, Prompts, WithNames, kernel
 from fsz_plugins.heads.ridge import solve_ridge
-from fsz_plugins.heads.shots import Shots
-
-_MOST_SHOTS = 16_000
 
 
 def dual_solution(x: Tensor, real: Tensor, targets: Tensor, beta: float, penalty: float) -> Tensor:
     """(K + λI)⁻¹ `targets`, with zeros for padding."""
-    if x.shape[1] > _MOST_SHOTS:
-        raise fsz.InputError(
-            f"A kernel compares every two shots, and takes at most {_MOST_SHOTS:,}. For "
-            f"{x.shape[1]:,}, pass --head auto."
-        )
+    fsz.require_table(x.shape[1], x.shape[1])
     return solve_ridge(kernel(x, x, beta) * real * real.mT, targets * real, penalty)
 
 
@@ -39,9 +32,9 @@ class KernelRidge(WithNames):
         self.beta, self.penalty, self.scale = beta, penalty, scale
 
     def episode_weights(self, task: fsz.Task) -> dict[str, Tensor]:
-        shots = Shots.unpadded(task)
+        shots = task.shots
         x = self.unit(shots.features)
-        mean = shots.mean(x)
+        mean = shots.mean(lambda part: self.unit(part.features))
         x = F.normalize(x - mean, dim=2)
         targets = shots.labels - 1 / shots.labels.shape[2]
         dual = dual_solution(x, shots.real, targets, self.beta, self.penalty)
@@ -68,7 +61,7 @@ class Proker(WithNames):
         self.beta, self.penalty, self.scale = beta, penalty, scale
 
     def episode_weights(self, task: fsz.Task) -> dict[str, Tensor]:
-        shots = Shots.unpadded(task)
+        shots = task.shots
         x = self.unit(shots.features)
         unexplained = shots.labels - self.name_cosines(shots.features, task)
         dual = self.penalty * dual_solution(x, shots.real, unexplained, self.beta, self.penalty)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fsz_plugins.heads.shots import Shots
+import fsz
 
 LENGTH = 1024
 
@@ -22,10 +22,13 @@ class Lifting(nn.Module):
         self.register_buffer("frequencies", torch.randn(dim, LENGTH) / widths)
         self.register_buffer("phases", 2 * math.pi * torch.rand(LENGTH))
 
-    def standard(self, shots: Shots) -> dict[str, Tensor]:
+    def standard(self, shots: fsz.Shots) -> dict[str, Tensor]:
         """What `forward` needs to know of the support set."""
-        variances = shots.mean(shots.centred().square()) + 1e-8 * shots.spread()
-        return {"origin": shots.mean(shots.features), "unit": variances.sqrt()}
+        origin = shots.mean()
+        variances = (
+            shots.mean(lambda part: (part.features - origin).square()) + 1e-8 * shots.spread()
+        )
+        return {"origin": origin, "unit": variances.sqrt()}
 
     def forward(self, features: Tensor, standard: dict[str, Tensor]) -> Tensor:
         """`[E, N, D]` to `[E, N, LENGTH]`."""

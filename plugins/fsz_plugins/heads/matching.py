@@ -34,19 +34,21 @@ class Matching(fsz.Head):
             self.reader = nn.LSTMCell(2 * context.dim, context.dim)
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        shots, real = task.support.flatten(1, 2), task.mask.flatten(1)
-        padding = real.to(query.dtype).log().unsqueeze(1)
+        shots, units, padding = task.once(self._support)
         if self.reads:
-            places = torch.arange(real.shape[1], device=real.device)
-            ahead, behind = (
-                _run(self.forwards, shots, real, places),
-                _run(self.backwards, shots, real, -places),
-            )
-            shots = shots + ahead + behind
             query = self._read(query, shots, padding)
         query = F.normalize(query, dim=2) if self.normalise == "both" else query
-        similar = torch.baddbmm(padding.mT, F.normalize(shots, dim=2), query.mT, alpha=self.scale)
+        similar = torch.baddbmm(padding.mT, units, query.mT, alpha=self.scale)
         return similar.unflatten(1, task.mask.shape[1:]).logsumexp(2).mT
+
+    def _support(self, task: fsz.Task) -> tuple[Tensor, Tensor, Tensor]:
+        """The shots in their context, the same at unit length, and the log of their mask."""
+        shots, real = task.support.flatten(1, 2), task.mask.flatten(1)
+        if self.reads:
+            places = torch.arange(real.shape[1], device=real.device)
+            ahead = _run(self.forwards, shots, real, places)
+            shots = shots + ahead + _run(self.backwards, shots, real, -places)
+        return shots, F.normalize(shots, dim=2), real.to(shots.dtype).log().unsqueeze(1)
 
     def _read(self, query: Tensor, shots: Tensor, padding: Tensor) -> Tensor:
         # The LSTM cell, with the part of its gates that never changes computed once.

@@ -4,6 +4,7 @@ f is a unit image vector, F the shots' and Y their one-hot labels, and T the nam
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 import torch
@@ -12,8 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import fsz
-from fsz_plugins.heads.ridge import ridge_regression
-from fsz_plugins.heads.shots import Shots
+from fsz_plugins.heads.ridge import under_covariance
 
 Prompts = Annotated[tuple[Annotated[str, Field(pattern=r"\{\}")], ...], Field(min_length=1)]
 _STAND_IN = 7
@@ -29,6 +29,7 @@ class WithNames(fsz.Head):
     """Without `names`, or with a backbone that reads no text, it goes by the shots alone."""
 
     uses_names, needs_shots = True, False
+    takes_rows, reads_slots = True, False
 
     def __init__(self, context: fsz.Context, names: bool, prompts: Sequence[str]) -> None:
         super().__init__()
@@ -82,7 +83,7 @@ class TipAdapter(WithNames):
         self.alpha, self.beta = alpha, beta
 
     def episode_weights(self, task: fsz.Task) -> dict[str, Tensor]:
-        shots = Shots.unpadded(task)
+        shots = task.shots
         return {"keys": self.unit(shots.features), "values": shots.labels}
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
@@ -109,20 +110,22 @@ class Gda(WithNames):
         self.alpha = alpha
 
     def episode_weights(self, task: fsz.Task) -> dict[str, Tensor]:
-        if not task.mask.shape[2]:
+        if not len(task.shots):
             return {}
-        shots = Shots.unpadded(task)
-        shots = shots._replace(features=self.unit(shots.features))
-        means = shots.class_means(shots.features)
-        residuals = shots.features - shots.labels @ means
+        shots = replace(task.shots, features=self.unit(task.shots.features))
+        centres = shots.class_means()
+
+        def residuals(part: fsz.Shots) -> Tensor:
+            return part.features - part.own(centres)
+
         count = shots.real.sum(1, keepdim=True)
-        trace = residuals.square().sum((1, 2), keepdim=True) / (count - 1).clamp_min(1)
+        spread = shots.mean(lambda part: residuals(part).square().sum(2, keepdim=True))
+        trace = spread * count / (count - 1).clamp_min(1)
         trace = trace.where(trace > 1e-8, _STAND_IN * shots.spread())
         # Logits do not depend on the origin, and their digits do.
-        origin = means.mean(1, keepdim=True)
-        means = (means - origin).mT
-        explained = ridge_regression(residuals, residuals @ means, trace)  # Woodbury's identity
-        weight = means.shape[1] * (means - explained) / trace
+        origin = centres.mean(1, keepdim=True)
+        means = (centres - origin).mT
+        weight = means.shape[1] * under_covariance(shots, residuals, means, trace) / trace
         bias = -(weight * means).sum(1, keepdim=True) / 2 - origin @ weight
         return {"weight": weight, "bias": bias}
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 import fsz
 from fsz_plugins.heads.metric import cosines
-from fsz_plugins.heads.shots import Shots
 
 _GRAM_ROWS = 128
 
@@ -48,7 +47,7 @@ def rectified_over_classes(query: Tensor, task: fsz.Task, sharpness: float) -> T
 
     That draws the means towards the origin, so it is measured from the support set's mean.
     """
-    shots, origin = Shots.of(task), support_mean(task)
+    shots, origin = task.shots, support_mean(task)
     images = torch.cat([shots.features, query], 1) - origin
     means = fsz.masked_mean(task.slots, task.slot_mask) - origin
     similar = cosines(images, means).mT  # [E, W, N + Q]

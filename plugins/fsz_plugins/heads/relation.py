@@ -16,6 +16,10 @@ def _halving(side: int) -> nn.Module:
     return nn.MaxPool2d(2) if side > 1 else nn.Identity()
 
 
+def _channels_last(maps: Tensor, episodes: int) -> Tensor:
+    return maps.permute(0, 2, 3, 1).contiguous().unflatten(0, (episodes, -1))
+
+
 class Relation(fsz.Head):
     """Two convolutional blocks and two linear layers on each pair of a query and a slot."""
 
@@ -43,19 +47,10 @@ class Relation(fsz.Head):
         )
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        queries, slots = self.of_query(query.flatten(0, 1)), self.of_slot(task.slots.flatten(0, 2))
+        queries, slots = self.of_query(query.flatten(0, 1)), task.once(self._slots)
         if not self.training:
-            # With running statistics the normalisation is affine, so it splits over the halves too.
-            # Pooling drops an odd last row and column, which then need no adding.
-            kept = slice(max(1, slots.shape[-1] // 2 * 2))
-            queries = (self.norm(queries) - self.norm(torch.zeros_like(queries[:1])))[
-                ..., kept, kept
-            ]
-            slots = self.norm(slots)[..., kept, kept]
-        queries, slots = (
-            maps.permute(0, 2, 3, 1).contiguous().unflatten(0, (len(query), -1))
-            for maps in (queries, slots)
-        )
+            queries = self._normalised(queries) - self._normalised(torch.zeros_like(queries[:1]))
+        queries = _channels_last(queries, len(query))
         if torch.compiler.is_exporting():  # an exported graph takes any number of queries
             return fsz.best_slot(self._pairs(queries, slots), task.slot_mask)
         # A training chunk is also BatchNorm's batch, so its size must not follow the free memory.
@@ -66,6 +61,18 @@ class Relation(fsz.Head):
         else:
             scores = [self._pairs(chunk, slots) for chunk in chunks]
         return fsz.best_slot(torch.cat(scores, 1), task.slot_mask)
+
+    def _slots(self, task: fsz.Task) -> Tensor:
+        slots = self.of_slot(task.slots.flatten(0, 2))
+        return _channels_last(slots if self.training else self._normalised(slots), len(task.slots))
+
+    def _normalised(self, half: Tensor) -> Tensor:
+        """With running statistics the normalisation is affine, so it splits over the halves too.
+
+        Pooling drops an odd last row and column, which then need no adding.
+        """
+        kept = slice(max(1, half.shape[-1] // 2 * 2))
+        return self.norm(half)[..., kept, kept]
 
     def _pairs(self, queries: Tensor, slots: Tensor) -> Tensor:
         """`[E, Q, H, W, C]` and `[E, P, H, W, C]` to scores `[E, Q, P]`, before the sigmoid."""

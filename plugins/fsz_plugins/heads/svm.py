@@ -9,7 +9,6 @@ from torch import Tensor, nn
 import fsz
 from fsz_plugins.heads.linear import OfTheEpisode
 from fsz_plugins.heads.ridge import solve_ridge
-from fsz_plugins.heads.shots import Shots
 
 _RELAXATION = 1.6
 """Over-relaxation, in the range that Boyd et al. 2011 advise in section 3.4.3."""
@@ -22,6 +21,8 @@ class Svm(OfTheEpisode):
     C is `cost`. The `steps` are those of ADMM, and the gradient flows back through them.
     """
 
+    takes_rows, reads_slots = True, False
+
     def __init__(
         self, cost: PositiveFloat = 0.1, steps: fsz.Count = 20, scale: PositiveFloat = 5.0
     ) -> None:
@@ -30,11 +31,12 @@ class Svm(OfTheEpisode):
         self.log_scale = nn.Parameter(torch.tensor(math.log(scale)))
 
     def episode_weights(self, task: fsz.Task) -> dict[str, Tensor]:
-        shots = Shots.of(task)
+        shots = task.shots
+        fsz.require_table(len(shots), len(shots), copies=4)
         weight = self.log_scale.exp() * self._dual(shots).mT @ shots.features
         return {"weight": weight, "bias": torch.zeros_like(weight[..., 0])}
 
-    def _dual(self, shots: Shots) -> Tensor:
+    def _dual(self, shots: fsz.Shots) -> Tensor:
         """α, `[E, N, W]`. Each step solves without the constraints, and then projects onto them."""
         kernel = shots.features @ shots.features.mT
         rho = 1 + shots.spread().detach() / 2  # about a middling eigenvalue of K + I

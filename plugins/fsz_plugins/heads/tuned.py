@@ -26,6 +26,8 @@ class Tuned(fsz.Head):
     less (Veilleux et al. 2021). `by-shots` is their 2 at one shot, 7 from five, and 5 between.
     """
 
+    takes_rows = True
+
     def __init__(
         self,
         metric: Literal["cosine", "euclidean", "squared"] = "cosine",
@@ -45,28 +47,32 @@ class Tuned(fsz.Head):
         self.assumes_balance = bool(marginal)
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        centres, support = fsz.masked_mean(task.slots, task.slot_mask), task.support.flatten(1, 2)
-        if self.metric == "cosine":
-            query, support = F.normalize(query, dim=2), F.normalize(support, dim=2)
-        else:
-            origin = fsz.origin_among(centres)
-            query, support, centres = query - origin, support - origin, centres - origin
-        with torch.no_grad():
-            points = torch.cat([support, query], 1) if self.transductive else support
-            moved = self._descend(centres.clone(), points, task.mask) - centres
-        return self.scale * self._closeness(centres + moved, query, query.square().sum(2)).mT
+        query = self._placed(query, task)
+        centres = self._tuned(task, query) if self.transductive else task.once(self._tuned)
+        return self.scale * self._closeness(centres, query, query.square().sum(2)).mT
 
-    def _descend(self, centres: Tensor, points: Tensor, mask: Tensor) -> Tensor:
+    def _placed(self, points: Tensor, task: fsz.Task) -> Tensor:
+        if self.metric == "cosine":
+            return F.normalize(points, dim=2)
+        return points - fsz.origin_among(task.once(_means))
+
+    def _tuned(self, task: fsz.Task, query: Tensor | None = None) -> Tensor:
+        shots, centres = task.shots, task.once(_means)
+        fsz.require_table(len(shots), shots.classes, copies=16)
+        centres = centres if self.metric == "cosine" else self._placed(centres, task)
+        with torch.no_grad():
+            points = self._placed(shots.features, task)
+            points = points if query is None else torch.cat([points, query], 1)
+            moved = self._descend(centres.clone(), points, shots) - centres
+        return centres + moved
+
+    def _descend(self, centres: Tensor, points: Tensor, shots: fsz.Shots) -> Tensor:
         """`points` are the shots, followed by any queries."""
-        _, ways, shots = mask.shape
-        of_shots, of_queries = slice(ways * shots), slice(ways * shots, None)
-        one_hot = torch.eye(ways, device=mask.device, dtype=points.dtype).repeat_interleave(
-            shots, 1
-        )
-        real = mask.flatten(1).unsqueeze(1).to(points.dtype)
+        of_shots, of_queries = slice(len(shots)), slice(len(shots), None)
+        one_hot, real = shots.labels.mT.contiguous(), shots.real.mT
         shot_weights = self.support * real / real.sum(2, keepdim=True)
         lengths = points.square().sum(2)
-        order = self._order(mask.sum(2).to(points.dtype).mean(1).view(-1, 1, 1))
+        order = self._order(shots.counts.mean(1, keepdim=True))
         adam = _Adam(centres, self.lr, gradient_scale=self.scale)
         for _ in range(self.steps):
             closeness = self._closeness(centres, points, lengths)
@@ -115,6 +121,10 @@ class Tuned(fsz.Head):
         else:  # a centre that sits on a point, as at one shot, gets no pull from it
             pulls = slopes / -closeness * (closeness < -1e-3)
         return torch.baddbmm(centres * -pulls.sum(2, keepdim=True), pulls, points)
+
+
+def _means(task: fsz.Task) -> Tensor:
+    return fsz.masked_mean(task.slots, task.slot_mask)
 
 
 def _certainty(log_p: Tensor, order: Tensor | float | None) -> Tensor:

@@ -1,0 +1,1 @@
+"""The hierarchy wrapper. docs/methods/hierarchy.md explains it."""
