@@ -22,7 +22,7 @@ def test_a_checkpoint_on_a_dataset_without_its_coarse_classes_says_so(run, tmp_p
     other = draw_images(tmp_path / "other", "abc", side=40, seed=5)
     result = run(checkpoint=run("mahinet").directory, dataset=other, split="all")
     assert result.image_size == 28
-    assert any("shaped training only" in note for note in result.notes)
+    assert any("no help from the hierarchy" in note for note in result.notes)
 
 
 def test_a_checkpoint_is_refused_on_what_it_trained_on_under_any_name(run, photos, tmp_path):
@@ -83,6 +83,8 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
     again = fsz.run(checkpoint=stored, dataset=data, ways=3, shots=2, episodes=10, device="cpu")
     assert again.episodes_hash == result.episodes_hash
     added = {"hierarchy.worth": "full", "backbone.weights": None, "backbone.finetune": False}
+    added |= {"hierarchy.levels": "parent", "hierarchy.refit": False, "hierarchy.relatives": 0}
+    added |= {"head.nearest": 1}
     added |= {k: v for k, v in again.config.items() if "dataset." in k}
     assert result.config == json.loads((stored / "result.json").read_text())["config"]
     assert again.accuracy == result.accuracy

@@ -113,7 +113,7 @@ def test_attention_knn(metric, builder, memory, shots, k, attention):
 @pytest.mark.parametrize(("mlp", "knn"), [(True, True), (True, False), (False, True)])
 @given(shots=shot_counts)
 def test_hierarchy(pool, mlp, knn, shots):
-    wrapper = randomised(Hierarchy(CONTEXT, pool, mlp, knn, worth="full"))
+    wrapper = randomised(Hierarchy(CONTEXT, pool, mlp, knn, worth="full", refit=False))
     query, _, task = episode(shots, prototypes.Mean())
     logits, parents = 3 * torch.randn(1, 4, len(shots)).double(), task.coarse[0].tolist()
     labels = torch.arange(4)[None] % len(shots)
@@ -142,23 +142,24 @@ def test_hierarchy(pool, mlp, knn, shots):
 def test_the_hierarchy_fades_with_the_shots_in_a_prediction_but_not_in_the_loss(shots, worth):
     query, _, task = episode(shots, prototypes.Mean())
     logits, labels = torch.randn(1, 4, len(shots)).double(), torch.zeros(1, 4, dtype=torch.long)
-    full, faded = (randomised(Hierarchy(CONTEXT, "max", worth=w)) for w in ("full", worth))
+    wrappers = (Hierarchy(CONTEXT, "max", worth=each, refit=False) for each in ("full", worth))
+    full, faded = map(randomised, wrappers)
     weight = min(1, worth * len(shots) / sum(shots))
     blend = full(logits, query, task).exp() ** weight * logits.softmax(2) ** (1 - weight)
     assert_close(faded(logits, query, task).exp(), blend / blend.sum(2, keepdim=True))
     assert_close(*(each.loss(0, logits, labels, query, task) for each in (full, faded)))
 
 
-def test_the_hierarchy_starts_flat_and_stays_so_for_a_new_coarse_class():
+def test_the_hierarchy_starts_flat_and_a_new_coarse_class_keeps_its_probability():
     query, _, task = episode([2] * 4, prototypes.Mean())
     logits = torch.randn(1, 4, 4).double()
     assert_close(
         Hierarchy(CONTEXT, "logsumexp").double()(logits, query, task), logits.log_softmax(2)
     )
     stranger = replace(task, coarse=torch.tensor([[0, 0, 1, 3]]), coarse_count=4)
-    assert_close(
-        randomised(Hierarchy(CONTEXT, "max"))(logits, query, stranger), logits.log_softmax(2)
-    )
+    moved = randomised(Hierarchy(CONTEXT, "max", relatives=0))(logits, query, stranger)
+    assert_close(moved[..., 3], logits.log_softmax(2)[..., 3])
+    assert not torch.allclose(moved, logits.log_softmax(2))
 
 
 @given(shot_counts, st.sampled_from([0.5, 1.0, 4.0]))
@@ -208,7 +209,7 @@ def test_relation_pairs_come_in_chunks(monkeypatch):
     monkeypatch.setattr(fsz, "working_bytes", lambda device: 1)
     monkeypatch.setattr(relation, "_TRAINING_PAIR_BYTES", 1)
     assert_close(head(query, task), whole)
-    head.train()(query, task).square().sum().backward()
+    head.train()(query, replace(task)).square().sum().backward()
     assert set(sizes) == {3}
     assert head.of_query.weight.grad.abs().sum() > 0
 

@@ -179,7 +179,8 @@ def test_a_run_with_nothing_to_train_uses_the_hierarchy_and_gives_each_level():
 def uneven():
     """A classifier, each class's path in its taxonomy, queries and their labels."""
     X, y, lineages, Q, asked = family(5, 10)
-    coarse = [lineage[: (c % 20 < 15) + (c < 58)] for c, lineage in zip(y, lineages, strict=True)]
+    depths = (y % 20 < 15).astype(int) + (y < 58)
+    coarse = [lineage[:depth] for lineage, depth in zip(lineages, depths, strict=True)]
     paths = {c: (*lineage, c) for c, lineage in zip(y.tolist(), coarse, strict=True)}
     return fsz.Classifier().fit(X, y, coarse), paths, Q, asked
 
@@ -239,7 +240,7 @@ def test_parents_may_come_later_and_a_name_may_serve_on_two_branches():
 
 
 def test_predict_gives_answers_in_each_format(cli, photos, run, tmp_path):
-    cli("fit", photos, "--checkpoint", run().directory, "--out", "model")
+    cli("fit", photos, "--backbone", "identity", "--image-size", 4, "--out", "model")
     command = ("predict", photos / "group0" / "kind0", "--model", "model", "--confidence", 0.9)
     answers = [each["answer"] for each in cli(*command, "--json").json]
     assert {answer["name"] for answer in answers} & {"kind0", "group0"}

@@ -96,6 +96,8 @@ def test_two_processes_take_the_gradient_of_one_that_accumulates(photos):
 
     def options(method, accumulate):
         stages = {"stages": ["train"], "train": train | {"accumulate": accumulate}}
+        if method == "mahinet":  # a refit would replace the weights that are compared
+            stages["hierarchy.refit"] = False
         return {"method": method, "set": SMALL | stages, "out": f"{method}-{accumulate}", **shared}
 
     methods = ["mahinet", "maml", "reptile"]

@@ -114,7 +114,7 @@ def test_bad_predictions_are_refused(run, cli, photos):
     blank = run(steps=0).directory
     for arguments, message in [
         (("--method", "protonet", photos), "backbone of protonet never trained"),
-        (("--method", "mahinet", "--backbone", "identity", "--image-size", 4, photos), "head"),
+        (("--method", "feat", "--backbone", "identity", "--image-size", 4, photos), "head"),
         (("--checkpoint", blank, photos), "never trained"),
         (("--checkpoint", run().directory, "broken.png"), "broken.png"),
         (("--checkpoint", run().directory, "absent.png"), "absent.png"),
@@ -211,8 +211,9 @@ def test_prediction_takes_a_runs_options_and_limits_and_gives_real_paths(cli, ph
     assert "one class" in cli(*command, "one.csv").err
 
 
-def test_a_prediction_says_when_the_hierarchy_is_off(run, photos):
+def test_a_prediction_names_the_coarse_classes_that_training_never_saw(run, photos):
     paths = [photos / "group0/kind0/0.png", photos / "group1/kind1/0.png"]
     classifier = fsz.Classifier(run("mahinet").directory)
     assert classifier.fit(paths, ["a", "b"], ["group0", "group1"]).notes_ == []
-    assert "GROUP1" in classifier.fit(paths, ["a", "b"], ["group0", "GROUP1"]).notes_[0]
+    assert classifier.fit(paths, ["a", "b"], ["group0", "GROUP1"]).notes_ == []
+    assert "gruop1" in classifier.fit(paths, ["a", "b"], ["group0", "gruop1"]).notes_[0]

@@ -38,7 +38,7 @@ def brief(method):
 def test_every_method_trains_with_the_hierarchy_whose_weights_learn(run, method):
     name = method if method == "mahinet" else f"{method}+hierarchy"
     options = {"protocol": "supervised"} if method == "classifier" else {"episodes": 2}
-    result = run(name, brief(method), **options)
+    result = run(name, brief(method) | {"hierarchy.refit": False}, **options)
     assert weights_of(result)["wrappers.hierarchy.mlp.weight"].abs().min() > 0
     assert not any("Never trained" in note for note in result.notes)
 

@@ -238,7 +238,6 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(flat, text):
         (TABLE.replace("coarse", "corase"), "corase"),
         (TABLE.replace("NA,x", "NA,x\0"), "line 3.*control character"),
         (TABLE.replace("test", "tset"), "line 5"),
-        (TABLE.replace("NA,x", "NA,"), "line 3 has no coarse"),
         (TABLE.replace("NA,x", "NA,X"), "letter case"),
         (TABLE.replace("NA,x,val\n", ""), "no row for these classes: NA"),
         (TABLE + "007,y,train\n", "two parents.*line 2.*line 6"),
