@@ -197,7 +197,9 @@ def mislabelled(sets, embedded):
             taught = data.teach(replace(support, labels=labels))
             held = taught.held_out
             found = Answers.of(
-                held.logits * taught.calibration.scale, taught.support.ways[held.rows], taught.taxonomy
+                held.logits * taught.calibration.scale,
+                taught.support.ways[held.rows],
+                taught.taxonomy,
             )
             listed = held.rows[found.suspects()]
             counts.append((len(swapped), len(listed), np.isin(swapped, listed).sum()))

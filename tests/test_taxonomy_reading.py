@@ -64,7 +64,9 @@ def test_a_tables_columns(flat, tmp_path, header, row, columns):
 
 
 def test_a_lone_column_that_may_mean_anything_is_no_level(flat, tmp_path):
-    rows = [f"{file},{file.parent.name},{TREE[file.parent.name][0]}" for file in flat.rglob("*.png")]
+    rows = [
+        f"{file},{file.parent.name},{TREE[file.parent.name][0]}" for file in flat.rglob("*.png")
+    ]
     (tmp_path / "photos.csv").write_text("\n".join(["path,label,group", *rows]))
     assert not fsz.data_info("photos.csv")["splits"]["all"]["coarse_classes"]
 
@@ -76,7 +78,9 @@ def test_a_row_or_a_class_without_a_parent_costs_the_others_nothing(flat, tmp_pa
         for file in (flat / name).iterdir()
     ]
     (tmp_path / "photos.csv").write_text("\n".join(["path,label,coarse", *rows]))
-    assert lineages("photos.csv") == {n: path[-1:] for n, path in TREE.items()} | {"cola": ("cola",)}
+    assert lineages("photos.csv") == {n: path[-1:] for n, path in TREE.items()} | {
+        "cola": ("cola",)
+    }
 
 
 def test_features_take_lineages():
@@ -87,7 +91,11 @@ def test_features_take_lineages():
 
 def test_tiny_imagenets_split_is_fixed_and_has_every_coarse_class_in_training():
     places = TinyImageNet.read_classes(None, [])
-    assert Counter(place.split for place in places.values()) == {"train": 100, "val": 50, "test": 50}
+    assert Counter(place.split for place in places.values()) == {
+        "train": 100,
+        "val": 50,
+        "test": 50,
+    }
     training = Counter(place.coarse for place in places.values() if place.split == "train")
     assert training.keys() == {place.coarse for place in places.values()}
     assert (len(training), min(training.values())) == (31, 2)

@@ -17,6 +17,8 @@ from fsz.runtime.device import inference, seeded, upload
 
 _DISTANCES_PER_BLOCK = 1 << 24
 _MOST_LANDMARKS = 1 << 16
+_LARGEST_COPIED_BYTES = 128 << 20
+_ROWS_AT_ONCE = 4096
 
 
 class SupportSet:
@@ -28,14 +30,20 @@ class SupportSet:
         taxonomy: Taxonomy,
         names: Tensor | None = None,
         weights: dict[str, Tensor] | None = None,
+        real: np.ndarray | None = None,
     ) -> None:
         """`rows` are features, or images if the model adapts its backbone; `ways` their classes.
 
-        `names` go by class. `weights` are the head's for this set, if they were kept.
+        `names` go by class. `weights` are the head's for this set, if they were kept. Rows that
+        are not `real` count as padding.
         """
         self.model, self.rows, self.ways = model, rows, ways
         self.taxonomy, self.names, self.classes = taxonomy, names, len(taxonomy.parents)
         self.episode = one_episode(model, rows, ways, Classes(model, taxonomy, names, rows.device))
+        self.real = np.ones(len(rows), bool) if real is None else real
+        if real is not None and self.episode.rows:
+            flags = upload(real[None, :, None], rows.device).to(rows.dtype)
+            self.episode = replace(self.episode, rows=replace(self.episode.rows, real=flags))
         with inference(rows.device), seeded(rows.device, "evaluation"):
             self.task = None if model.adapter else model.prepare(self.episode, weights)
             if self.task and not model.transductive:  # the parts' work on the shots is done now
@@ -44,6 +52,11 @@ class SupportSet:
     def only(self, kept: np.ndarray) -> Self:
         """With the rows where `kept` is true. A class that has none left goes."""
         classes, ways = np.unique(self.ways[kept], return_inverse=True)
+        large = self.episode.rows and self.rows.nbytes > _LARGEST_COPIED_BYTES
+        if large and len(classes) == self.classes:
+            return type(self)(
+                self.model, self.rows, self.ways, self.taxonomy, self.names, real=kept
+            )
         if self.model.head.fixed_classes:
             classes, ways = np.arange(self.classes), self.ways[kept]
         names = None if self.names is None else self.names[upload(classes, self.rows.device)]
@@ -80,10 +93,11 @@ class SupportSet:
     @cached_property
     def positions(self) -> Tensor:
         """Of all rows, or in a very large set of the first ones of each class."""
-        rows = self.rows
-        if len(rows) > _MOST_LANDMARKS:
-            order = np.argsort(self.ways, kind="stable")
-            ranks = np.arange(len(order)) - np.searchsorted(self.ways[order], self.ways[order])
-            rows = self.rows_at(order[ranks < max(1, _MOST_LANDMARKS // self.classes)])
-        with inference(rows.device):
-            return positions(self.model, rows)
+        places = np.flatnonzero(self.real)
+        if len(places) > _MOST_LANDMARKS:
+            places = places[np.argsort(self.ways[places], kind="stable")]
+            ranks = np.arange(len(places)) - np.searchsorted(self.ways[places], self.ways[places])
+            places = places[ranks < max(1, _MOST_LANDMARKS // self.classes)]
+        parts = np.array_split(places, 1 + len(places) // _ROWS_AT_ONCE)
+        with inference(self.rows.device):
+            return torch.cat([positions(self.model, self.rows_at(part)) for part in parts])

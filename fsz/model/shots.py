@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fsz.model.limits import require_table
 
-_NUMBERS_PER_PART = 1 << 23
+_NUMBERS_PER_PART = 1 << 20
 
 
 @dataclass(frozen=True)
 class Shots:
-    """N counts any padding too, whose rows are zeros.
+    """N counts any padding too, whose rows may hold any numbers.
 
     Sums over many shots go a part at a time, so they take a function of the part.
     """

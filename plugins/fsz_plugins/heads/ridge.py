@@ -23,7 +23,8 @@ def ridge_inverse(x: Tensor, penalty: Tensor | float) -> Tensor:
     """X (XᵀX + λI)⁻¹, `[E, N, D]`, whose transpose turns any targets into weights."""
     if x.shape[1] <= x.shape[2]:
         return solve_ridge(x @ x.mT, x, penalty)
-    return solve_ridge(x.mT @ x, x.mT, penalty).mT
+    identity = torch.eye(x.shape[2], device=x.device, dtype=x.dtype).expand(len(x), -1, -1)
+    return x @ solve_ridge(x.mT @ x, identity, penalty)
 
 
 def onto_labels(

@@ -38,7 +38,7 @@ class Svm(OfTheEpisode):
 
     def _dual(self, shots: fsz.Shots) -> Tensor:
         """α, `[E, N, W]`. Each step solves without the constraints, and then projects onto them."""
-        kernel = shots.features @ shots.features.mT
+        kernel = shots.features @ shots.features.mT * (shots.real * shots.real.mT)
         rho = 1 + shots.spread().detach() / 2  # about a middling eigenvalue of K + I
         identity = torch.eye(kernel.shape[1], device=kernel.device, dtype=kernel.dtype)
         inverse = solve_ridge(kernel, identity.expand_as(kernel), 1 + rho)

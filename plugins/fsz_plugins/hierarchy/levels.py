@@ -16,19 +16,22 @@ class Level(NamedTuple):
     present: Tensor
     """`[E, W, 1]`: whether the way has an ancestor here."""
 
-    def _reduced(self, values: Tensor, how: str, start: float) -> Tensor:
-        places = self.groups.unsqueeze(2).expand_as(values)
-        table = values.new_full((len(values), self.limit, values.shape[2]), start)
-        if how == "sum":
-            return table.scatter_add(1, places, values).gather(1, places)
-        return table.scatter_reduce(1, places, values, how).gather(1, places)
+    def _places(self, values: Tensor) -> Tensor:
+        return self.groups.unsqueeze(2).expand_as(values)
+
+    def totals(self, values: Tensor) -> Tensor:
+        """Each group's, `[E, limit, K]`."""
+        table = values.new_zeros(len(values), self.limit, values.shape[2])
+        return table.scatter_add_(1, self._places(values), values)
 
     def sums(self, values: Tensor) -> Tensor:
         """Each way gets its group's."""
-        return self._reduced(values, "sum", 0)
+        return self.totals(values).gather(1, self._places(values))
 
     def maxima(self, values: Tensor) -> Tensor:
-        return self._reduced(values, "amax", -torch.inf)
+        table = values.new_full((len(values), self.limit, values.shape[2]), -torch.inf)
+        places = self._places(values)
+        return table.scatter_reduce(1, places, values, "amax").gather(1, places)
 
     def sizes(self, like: Tensor) -> Tensor:
         """`[E, W, 1]`."""

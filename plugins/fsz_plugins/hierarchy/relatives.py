@@ -14,6 +14,7 @@ _PENALTY = 1.0
 _HALF_TRUSTED_SIZE = 4
 """The mean score of a group of so many classes counts half."""
 _CLEAR_LIKENESS = 0.03
+_COLUMNS_AT_ONCE = 64
 _LEAST = 1e-12
 
 
@@ -30,10 +31,10 @@ class Relatives(NamedTuple):
 
     @classmethod
     def of(cls, shots: fsz.Shots, levels: list[Level]) -> Self:
-        means = shots.class_means()
-        centre = means.mean(1, keepdim=True)
-        units = F.normalize(means - centre, dim=2)
-        del means
+        # With very many classes these tables are large, so they change in place or go early.
+        units = shots.class_means()
+        centre = units.mean(1, keepdim=True)
+        F.normalize(units.sub_(centre), dim=2, out=units)
         sizes = [level.sizes(units) for level in levels]
         trusts, likeness = _trusts(units, levels, sizes)
         # A class with no ancestor votes for itself, so that it is not the only one without votes.
@@ -46,12 +47,13 @@ class Relatives(NamedTuple):
         ]
         length = _length(shares, sizes)
         scoring = ridge_inverse(units, _PENALTY)
-        scoring = scoring - scoring.mean(1, keepdim=True)
         del units
-        votes = torch.zeros_like(scoring)
-        for share, level in zip(shares, levels, strict=True):
-            votes.addcmul_(share / length, level.sums(scoring))
-        return cls(centre, votes, _shortened(scoring) / scoring.shape[1] ** 0.5, most * (1 - likeness))
+        scoring -= scoring.mean(1, keepdim=True)
+        spreading = _shortened(scoring) / scoring.shape[1] ** 0.5
+        for columns in scoring.split(_COLUMNS_AT_ONCE, 2):
+            weighted = zip(shares, levels, strict=True)
+            columns[:] = sum(share * level.sums(columns) for share, level in weighted) / length
+        return cls(centre, scoring, spreading, most * (1 - likeness))
 
     def joined(self, logits: Tensor, query: Tensor, weight: Tensor) -> Tensor:
         """`logits` `[E, W, Q]` with the votes at this `weight`, and as far apart as they were."""
@@ -80,7 +82,8 @@ def _trusts(units: Tensor, levels: list[Level], sizes: list[Tensor]) -> tuple[li
     likeness, trusts = torch.zeros_like(lengths), []
     for level, size in zip(levels, sizes, strict=True):
         pairs = (size - 1).sum(1, keepdim=True).clamp_min(1)  # each one twice
-        own = ((level.sums(units) * units).sum((1, 2), keepdim=True) - lengths) / pairs
+        products = torch.linalg.vector_norm(level.totals(units), dim=2, keepdim=True).square()
+        own = (products.sum(1, keepdim=True) - lengths) / pairs
         error = fsz.root(2 * variance / pairs)
         trusts.append(((own - likeness - error) / _CLEAR_LIKENESS).clamp(0, 1))
         likeness = likeness.maximum(own)
