@@ -5,9 +5,9 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from conftest import draw_images, features
 
 import fsz
+from conftest import draw_images, features
 from fsz_plugins.datasets.tiny_imagenet import TinyImageNet
 
 TREE = {

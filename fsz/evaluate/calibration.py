@@ -22,7 +22,7 @@ _GROWTH_WITH_WAYS = 0.15
 _UNSEEN_MISTAKES = 0.5
 _DOUBT = 0.3
 """The prior's standard deviation, of the scale's log."""
-_MOST_OWN_SHOTS = 500
+_MOST_OWN_SHOTS, _MOST_OWN_LOGITS = 500, 1 << 23
 _MOST_LOGITS = 1 << 21
 _LEAST = 1e-20
 
@@ -63,7 +63,8 @@ def _variances_among_wrong(held: HeldOut, ways: np.ndarray) -> Tensor:
 def _expected_scale(support: SupportSet, variances: Tensor) -> float:
     """What suits most tasks, judged by two sizes of the logits that need no held-out labels."""
     ways = support.classes
-    places = np.arange(0, len(support.rows), 1 + len(support.rows) // _MOST_OWN_SHOTS)
+    count = min(_MOST_OWN_SHOTS, 1 + _MOST_OWN_LOGITS // ways)
+    places = np.arange(0, len(support.rows), 1 + len(support.rows) // count)
     logits = support.logits(support.rows_at(places)).double()
     own = logits[np.arange(len(places)), support.ways[places]]
     margin = float((own - logits.mean(1)).mean()) * ways / (ways - 1)

@@ -15,7 +15,7 @@ from fsz.evaluate.novelty import Signs, distances, positions
 from fsz.model.model import Model
 from fsz.runtime.device import inference, seeded, upload
 
-_DISTANCES_PER_BLOCK = 1 << 24
+_DISTANCES_PER_BLOCK = 1 << 23
 _MOST_LANDMARKS = 1 << 16
 _LARGEST_COPIED_BYTES = 128 << 20
 _ROWS_AT_ONCE = 4096
