@@ -39,6 +39,7 @@ def shop():
 def test_python_the_command_line_csv_and_onnx_agree_without_the_photos(cli, shop, tiny_clip):
     train, test = shop
     model = ("--backbone", f"{tiny_clip}+identity", "--set", "backbone.1.layers=[0.5]")
+    model += ("--precision", "float32")  # as ONNX has
     found = cli("fit", train, "--out", "model", "--test", test, "--json", *model).json
     assert (found["estimate"], found["accuracy"], found["class_names"]) == (100, 100, True)
     assert found["calibration_error"] < 5 < found["ci95"]

@@ -210,7 +210,7 @@ def test_fit_counts_the_answers_that_predict_gives_and_saving_keeps_them(uneven)
     classifier, paths, Q, asked = uneven
     classifier.save("model")
     answers = fsz.Classifier.load("model").answer(Q)
-    assert answers == classifier.answer(Q)
+    assert list(map(str, answers)) == list(map(str, classifier.answer(Q)))
     found = fsz.fit(model="model", test=(Q, asked))
     at_95 = next(each for each in found.fallbacks if each.confidence == 0.95)
     given = [(a, paths[c]) for a, c in zip(answers, asked, strict=True) if a.name is not None]

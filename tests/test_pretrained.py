@@ -273,7 +273,8 @@ def test_joined_backbones_keep_their_own_options_and_a_checkpoint_restores_them(
     first = run("auto", changes, backbone=f"{tiny_clip}+conv4")
     assert (first.config["backbone.2.width"], first.class_names) == (8, True)
     assert run(checkpoint=first.directory).accuracy == first.accuracy
-    model = fsz.Classifier(first.directory).fit(np.zeros((2, 16, 16, 3), "u1"), ["a", "b"]).model_
+    classifier = fsz.Classifier(first.directory, device="cpu")
+    model = classifier.fit(np.zeros((2, 16, 16, 3), "u1"), ["a", "b"]).model_
     assert model.context.vector_pieces == ((12, 16), (8,))
     lengths = [piece.norm(dim=1) for piece in model.embed(torch.rand(1, 3, 16, 16)).split(28, 1)]
     assert_close(torch.cat(lengths), torch.ones(2))

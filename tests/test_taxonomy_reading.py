@@ -63,6 +63,31 @@ def test_a_tables_columns(flat, tmp_path, header, row, columns):
         assert lineages(flat, classes="classes.csv") == TREE
 
 
+def test_one_slip_in_a_level_costs_no_other_class_that_level(flat, tmp_path):
+    def table(**changes):
+        rows = [
+            f"{file},{name},{changes.get(name + file.stem, ','.join((*path, '')[:2]))}"
+            for name, path in TREE.items()
+            for file in (flat / name).iterdir()
+        ]
+        (tmp_path / "photos.csv").write_text("\n".join(["path,label,family,genus", *rows]))
+        return "photos.csv"
+
+    found = lineages(table(gala0="friut,apple", gala1="friut,apple"))
+    assert found == TREE | {"gala": ("friut", "apple")}
+    assert lineages(table(gala0=",")) == TREE
+    assert lineages(table(gala0="fruit,")) == TREE
+    with pytest.raises(fsz.InputError, match=r"'gala' has two parents.*line"):
+        lineages(table(gala0="fruit,aple"))
+
+
+def test_a_table_may_add_a_level_that_a_branch_of_folders_skips(tmp_path):
+    draw_images(tmp_path / "tree", ["/".join((*path, name)) for name, path in TREE.items()], 2)
+    rows = [f"{name},{(*path, 'berry')[1]}" for name, path in TREE.items()]
+    (tmp_path / "classes.csv").write_text("\n".join(["class,coarse", *rows]))
+    assert lineages("tree", classes="classes.csv") == TREE | {"kiwi": ("fruit", "berry")}
+
+
 def test_a_lone_column_that_may_mean_anything_is_no_level(flat, tmp_path):
     rows = [
         f"{file},{file.parent.name},{TREE[file.parent.name][0]}" for file in flat.rglob("*.png")

@@ -7,6 +7,7 @@ from pathlib import Path
 from fsz.data.dataset import ClassInfo
 from fsz.data.reading.class_table import read_class_table
 from fsz.data.source import SPLITS, Index, Reading
+from fsz.data.taxonomy import Parent
 from fsz.errors import InputError, listed
 from fsz.runtime.files import digest
 
@@ -104,9 +105,14 @@ def take_source_splits(classes: list[Class], index: Index) -> bool:
 
 def apply_class_table(classes: list[Class], file: Path, partial: bool) -> None:
     table = read_class_table(file, [found.name for found in classes], partial)
+    upper = {name for found in classes for name in found.above}
+    known = upper | {found.coarse for found in classes}
     for found in (found for found in classes if found.name in table):
         coarse, split, found.text, above = table[found.name]
-        if coarse and found.coarse and coarse != found.coarse:
+        lineage = Parent(found.coarse, found.above).lineage
+        if coarse and coarse not in known and found.coarse in upper | set(above):
+            above = above or lineage  # the table has a level that this branch of folders skips
+        elif coarse and found.coarse and coarse != found.coarse:
             raise InputError(
                 f"The class '{found.name}' has two parents: '{found.coarse}' in the dataset and "
                 f"'{coarse}' in {file.name}. Keep one."

@@ -16,7 +16,7 @@ from fsz.errors import FszError
 T = TypeVar("T")
 _CPU_WORKING_BYTES = 16 << 20  # what stays in the processor's cache
 _CPU_RESIDENT_BYTES = 1 << 30
-_LARGEST_WORKING_BYTES = 4 << 30
+_LARGEST_WORKING_BYTES = 16 << 30
 _ACTIVATION_BYTES_PER_PIXEL = 512
 USABLE = 0.8
 """Of the free memory. Workspaces and fragments take the rest."""

@@ -58,10 +58,8 @@ def read_class_table(file: Path, classes: list[str], partial: bool) -> dict[str,
     names, descriptions = (_texts(table, titles, key) for titles in (_NAMES, _DESCRIPTIONS))
     for row, name, description in zip(rows, names, descriptions, strict=True):
         text = phrase_of(name or row.label, description) if name or description else None
-        if (
-            found.setdefault(row.label, About(row.coarse, row.split, text, row.above)).split
-            != row.split
-        ):
+        first = found.setdefault(row.label, About(row.coarse, row.split, text, row.above))
+        if first.split != row.split:
             raise InputError(f"{row.place}: the class '{row.label}' is in two splits. Keep one.")
     only_names = not any(about.coarse or about.split for about in found.values())
     if not (only_names or partial) and (missing := [name for name in classes if name not in found]):

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from functools import partial
 from typing import Any, NamedTuple
 
-from fsz.data.reading.levels import groups, level_columns, parents_in
+from fsz.data.reading.levels import level_columns, parents_in
 from fsz.data.reading.names import plain_split, split_name
 from fsz.data.reading.options import Role, setting
 from fsz.data.reading.table import Table, cell_text
@@ -84,7 +84,7 @@ def rows_of(table: Table, chosen: Mapping[Role, str] | None, has_images: bool = 
         return [""] * len(table.rows) if column is None else table.texts(column)
 
     flags = _FLAGS.get(_letters(table.titles[split])) if split is not None else None
-    parents = parents_in([table.texts(column) for column in above], texts(coarse))
+    parents = parents_in([table.texts(column) for column in above], texts(coarse), labels)
     rows = []
     for place, cells, label, parent, part, of in zip(
         table.places, table.rows, labels, parents, texts(split), texts(photo), strict=True
@@ -267,11 +267,11 @@ class _Finder:
             return min(candidates, key=self._holds_numbers)
         rest = self._free()
         if self.table.header is None:
-            return rest[0] if len(rest) == 1 and groups(self.table.texts(rest[0]), labels) else None
+            return rest[0] if len(rest) == 1 and _groups(self.table.texts(rest[0]), labels) else None
         for column in rest:
             title = self.titles[column]
             misspelt = get_close_matches(_letters(title), ["coarse"], cutoff=0.82)
-            if misspelt and groups(self.table.texts(column), labels):
+            if misspelt and _groups(self.table.texts(column), labels):
                 raise InputError(
                     f"In {self.table.name}, is the column '{title}' the coarse class? If so, title "
                     "it 'coarse'. If not, give it a title less like that."
@@ -285,6 +285,11 @@ class _Finder:
         free = (column for column in self._free() if column != coarse)
         columns = {at: (_letters(self.titles[at]), partial(self.table.texts, at)) for at in free}
         return level_columns(columns, labels, None if coarse is None else self.table.texts(coarse))
+
+
+def _groups(parents: list[str], labels: list[str]) -> bool:
+    """Whether each class has one of these, and they are fewer than the classes."""
+    return len(set(parents)) < len(set(labels)) == len(set(zip(parents, labels, strict=True)))
 
 
 def _is_image_cell(cell: Any) -> bool:

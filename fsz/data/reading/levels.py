@@ -11,6 +11,7 @@ _GROUPINGS = re.compile(
     r"(sub|super|main|master|top|parent)?(group|category|kind|type|department|section|division)"
     r"(name|\d+)?|above|grandparent|toplevel"
 )
+_CHILDREN_A_SLIP = 20
 _PATH = re.compile(r"\s*[/>]\s*")
 
 
@@ -45,22 +46,28 @@ def _filled(texts: list[str], below: list[str]) -> list[str]:
 
 
 def _divides(parents: list[str], children: list[str]) -> bool:
-    return len(set(parents)) > 1 and groups(parents, children)
+    """Gaps and a few slips must not cost every class the level. A later check names a slip."""
+    pairs = {(parent, child) for parent, child in zip(parents, children, strict=True) if parent}
+    above, below = len({parent for parent, _ in pairs}), len({child for _, child in pairs})
+    slips = len(pairs) - below
+    few = slips <= max(1, below // _CHILDREN_A_SLIP) and 2 * slips <= below
+    return few and len(set(parents)) > 1 and 0 < above - slips < len(set(children))
 
 
-def groups(parents: list[str], labels: list[str]) -> bool:
-    """Whether each class has one of these, and they are fewer than the classes."""
-    return len(set(parents)) < len(set(labels)) == len(set(zip(parents, labels, strict=True)))
-
-
-def parents_in(above: Sequence[list[str]], coarse: list[str]) -> list[Parent]:
-    """For each row. An empty cell is a level that its branch lacks."""
+def parents_in(above: Sequence[list[str]], coarse: list[str], labels: list[str]) -> list[Parent]:
+    """For each row. An empty cell is a level that its branch lacks, unless a classmate has it."""
     if not above and (paths := _paths_in(coarse)):
         return [Parent("/".join(paths[t]), paths[t][:-1]) if t else Parent() for t in coarse]
     rows = zip(*map(_spelt_alike, above), coarse, strict=True)
-    lineages = [tuple(filter(None, row)) for row in rows]
+    lineages = _completed([tuple(filter(None, row)) for row in rows], labels)
     parents = parents_of(lineages)
     return [parents[lineage] for lineage in lineages]
+
+
+def _completed(lineages: list[Lineage], labels: list[str]) -> list[Lineage]:
+    rows = list(zip(labels, lineages, strict=True))
+    longest = dict(sorted(dict.fromkeys(rows), key=lambda row: len(row[1])))
+    return [longest[label] if set(own) < set(longest[label]) else own for label, own in rows]
 
 
 def _spelt_alike(texts: list[str]) -> list[str]:

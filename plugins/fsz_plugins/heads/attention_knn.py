@@ -57,11 +57,11 @@ class AttentionKnn(fsz.Head):
 
     @property
     def _uses_maps(self) -> bool:
-        return bool(self.maps) and not self.training
+        return self.maps is not None and not self.training
 
     def forward(self, query: Tensor, task: fsz.Task) -> Tensor:
-        query = query - self.maps.centre if self.maps and self._uses_maps else self.g(query)
-        only_mean = bool(self.maps) and self.training
+        only_mean = self.maps is not None and self.training
+        query = self.g(query) if self.maps is None or only_mean else query - self.maps.centre
         nearest = 0 if only_mean else 1 if task.slot_mask.shape[2] == 1 else self.nearest
         scores: Any = 0
         if nearest > 0:
@@ -79,7 +79,7 @@ class AttentionKnn(fsz.Head):
         return self._keys(fsz.masked_mean(task.slots, task.slot_mask), task)
 
     def _keys(self, slots: Tensor, task: fsz.Task) -> Tensor:
-        if not (self.maps and self._uses_maps):
+        if self.maps is None or self.training:
             return self.h(slots)
         noise = task.mask.sum(2, keepdim=True).to(slots.dtype).reciprocal().mean(1, keepdim=True)
         return self.maps.keys(slots, 1 / noise)

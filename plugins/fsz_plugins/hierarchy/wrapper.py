@@ -81,9 +81,10 @@ class Hierarchy(fsz.Wrapper):
             new = (task.coarse >= self.known).unsqueeze(2).to(logits.dtype).mean(1, True)
             noise = shots.reciprocal().mean(1, True)
             logits = relatives.joined(logits, query, self.relatives * new * noise)
+        repeated: Tensor | int = 0
         if self.mlp and self.refit and len(task.shots):
-            logits = logits - weight * _OVERLAP * task.once(self._agreement)
-        return self._product(logits, query, task, weight).mT
+            repeated = _OVERLAP * task.once(self._agreement)
+        return self._product(logits, query, task, weight, repeated).mT
 
     def _agreement(self, task: fsz.Task) -> Tensor:
         """`[E, W, 1]`: how the MLP favours each class's coarse class, at the mean of its shots."""
@@ -100,7 +101,12 @@ class Hierarchy(fsz.Wrapper):
         return None
 
     def _product(
-        self, logits: Tensor, query: Tensor, task: fsz.Task, weight: Tensor | int = 1
+        self,
+        logits: Tensor,
+        query: Tensor,
+        task: fsz.Task,
+        weight: Tensor | int = 1,
+        repeated: Tensor | int = 0,
     ) -> Tensor:
         """log P(y) = a_y - logsumexp(a of y's siblings) + b_z - logsumexp(b), Eqs. 6 and 7.
 
@@ -110,9 +116,10 @@ class Hierarchy(fsz.Wrapper):
         if not self.known:
             return logits.log_softmax(1)
         shift = self._pooled_minus_logsumexp(logits, task)
-        if self.mlp:
+        if self.mlp is not None:
             rows = task.coarse.clamp_max(self.known - 1)
-            shift = shift + self.mlp.weight[rows] @ query.mT + self.mlp.bias[rows].unsqueeze(2)
+            bias = self.mlp.bias[rows].unsqueeze(2) - repeated
+            shift = shift + self.mlp.weight[rows] @ query.mT + bias
         moved = logits + weight * shift
         if task.coarse_count > self.known:
             moved = _with_new_ones_unmoved(moved, logits, (task.coarse >= self.known).unsqueeze(2))
