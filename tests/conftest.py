@@ -145,6 +145,8 @@ def require_download(backbone, file="model.safetensors"):
     """Only weights that cannot be fetched are a reason to skip, and no other error."""
     import huggingface_hub
 
+    import fsz_plugins.backbones.timm_sources  # noqa: F401, it caps the client's timeout
+
     try:
         huggingface_hub.hf_hub_download(backbone, file)
     except OSError as error:

@@ -87,7 +87,9 @@ def test_the_papers_maml_and_a_hierarchy_stay_on_the_gpu(photos, backbone):
 def test_methods_for_pretrained_backbones_stay_on_the_gpu(photos, tiny_clip, method, monkeypatch):
     tunes = {"backbone.lora": 1, "adapter.steps": 1} if method in ("pmf", "lora") else {}
     changes = {"backbone.layers": [0.5]} | tunes
-    plan = plan_of(method=method, dataset=photos, backbone=tiny_clip, set=changes, precision="float32")
+    plan = plan_of(
+        method=method, dataset=photos, backbone=tiny_clip, set=changes, precision="float32"
+    )
     names = np.zeros((len(plan.tasks.support.classes), plan.model.context.dim), np.float32)
     monkeypatch.setattr(bank, "_cache_path", lambda *_: None)  # a cache is on the host
     monkeypatch.setattr(evaluator, "name_features", lambda *_: fsz.upload(names, CUDA))

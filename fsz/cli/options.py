@@ -3,16 +3,13 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from fsz.errors import InputError
 from fsz.settings.request import RunOptions, flag
-
-F = TypeVar("F", bound=Callable[..., None])
-
 
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the output even if fsz did not write it.")
@@ -31,7 +28,7 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def with_run_options(*names: str) -> Callable[[F], F]:
+def with_run_options[F: Callable[..., None]](*names: str) -> Callable[[F], F]:
     """Replace a command's `**options` by these options, or by all that it lacks."""
 
     def decorate(command: F) -> F:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from torch import nn
 
@@ -23,10 +23,8 @@ from fsz.runtime.memory import is_out_of_memory
 from fsz.settings.options import construct
 from fsz.settings.records import PartSettings
 
-P = TypeVar("P", bound=Part)
 
-
-def build_part(settings: PartSettings, kind: type[P], context: Context) -> P:
+def build_part[P: Part](settings: PartSettings, kind: type[P], context: Context) -> P:
     if settings.members:
         members = [build_part(member, Backbone, context) for member in settings.members]
         return cast(P, Joined(members, [pieces_of(member, context) for member in members]))
@@ -64,7 +62,8 @@ class _Plain(nn.Module):
                 setattr(self, trait, getattr(module, trait))
         for name, contract in (vars(Part) | vars(kind)).items():
             own = getattr(type(module), name, None)
-            if name != "forward" and inspect.isfunction(contract) and inspect.isfunction(own):
+            is_method = inspect.isfunction(contract) and not name.startswith("_")
+            if is_method and name != "forward" and inspect.isfunction(own):
                 _require_same_parameters(own, contract)
                 setattr(self, name, getattr(module, name))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,6 @@ from fsz.runtime.device import seeded
 from fsz.runtime.memory import working_bytes
 from fsz.settings.records import Settings
 
-P = TypeVar("P", bound=Part)
 _CPU = torch.device("cpu")
 
 
@@ -67,7 +66,7 @@ class Model(nn.Module):
         self._finish(seed)
         self.to(device)
 
-    def _part(self, key: str, kind: type[P], seed: int) -> P:
+    def _part[P: Part](self, key: str, kind: type[P], seed: int) -> P:
         # A seed for each part, so that methods with the same backbone start alike.
         with seeded(_CPU, seed, key):
             return build_part(self.settings.parts()[key], kind, self.context)

@@ -8,7 +8,7 @@ and sees query labels only in `loss`, which the trainer alone calls.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from fsz.model.model import Model
 
 Pieces = tuple[tuple[int, ...], ...]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class Task:
     """As `Episodes.rows`. Read `shots`."""
     _done: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def once(self, work: Callable[[Self], T]) -> T:
+    def once[T](self, work: Callable[[Self], T]) -> T:
         """`work(task)`, which is not repeated for each chunk of queries. Pass a part's method."""
         if work not in self._done:
             self._done[work] = work(self)

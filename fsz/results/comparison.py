@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
@@ -22,11 +21,8 @@ from fsz.results.statistics import (
     welch_p,
 )
 
-K = TypeVar("K")
-V = TypeVar("V")
 
-
-def _grouped(values: Iterable[V], key: Callable[[V], K]) -> dict[K, list[V]]:
+def _grouped[K, V](values: Iterable[V], key: Callable[[V], K]) -> dict[K, list[V]]:
     groups = defaultdict(list)
     for value in values:
         groups[key(value)].append(value)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
 
 import torch
@@ -13,8 +13,6 @@ from fsz.errors import FszError, InputError
 LOCAL = "local"
 _LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _RETRIES = 3
-Job = TypeVar("Job")
-Answer = TypeVar("Answer")
 
 
 @contextmanager
@@ -49,7 +47,7 @@ def connected(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def on_ray(
+def on_ray[Job, Answer](
     address: str, work: Callable[[Job], Answer], jobs: Sequence[Job], gpu_share: float
 ) -> Iterator[tuple[int, Answer | FszError]]:
     """Yield each job's place and answer as it ends. A `gpu_share` of 0 keeps to the CPUs."""
@@ -69,6 +67,6 @@ def on_ray(
             yield pending.pop(ready), answer
 
 
-def _with_threads(threads: int, work: Callable[[Job], Answer], job: Job) -> Answer:
+def _with_threads[Job, Answer](threads: int, work: Callable[[Job], Answer], job: Job) -> Answer:
     torch.set_num_threads(threads)
     return work(job)

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import torch
@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode  # documented, under 
 
 from fsz.errors import FszError
 
-T = TypeVar("T")
 _CPU_WORKING_BYTES = 16 << 20  # what stays in the processor's cache
 _CPU_RESIDENT_BYTES = 1 << 30
 _LARGEST_WORKING_BYTES = 16 << 30
@@ -112,7 +111,7 @@ class Portions:
         """`refusal` is the message for when a single item does not fit."""
         self.refusal, self.limit = refusal, math.inf
 
-    def of(self, count: int, size: int, work: Callable[[slice], T]) -> Iterator[tuple[slice, T]]:
+    def of[T](self, count: int, size: int, work: Callable[[slice], T]) -> Iterator[tuple[slice, T]]:
         """Each slice of `count` items and its result. Work that fails must leave no trace."""
         done = 0
         while done < count:

@@ -5,12 +5,10 @@ import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
-
-T = TypeVar("T")
 
 
 def size() -> int:
@@ -47,7 +45,7 @@ def _leave() -> None:
         distributed.destroy_process_group()
 
 
-def from_first(function: Callable[[], T]) -> T:
+def from_first[T](function: Callable[[], T]) -> T:
     """Only the first process calls `function`. All get its result, or its error."""
     if size() == 1:
         return function()
@@ -75,7 +73,7 @@ def held_by_first(manager: AbstractContextManager[Any], tell: bool = False) -> I
         yield from_first(enter)
 
 
-def from_all(value: T) -> list[T]:
+def from_all[T](value: T) -> list[T]:
     values: list[Any] = [value] * size()
     if size() > 1:
         distributed.all_gather_object(values, value)

@@ -4,10 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
-Job = TypeVar("Job")
-Answer = TypeVar("Answer")
 _MOST_THREADS = 32
 _SPINS = "1000"
 
@@ -28,7 +25,9 @@ def host_threads() -> int:
     return min(cores or 1, _MOST_THREADS)
 
 
-def ahead(work: Callable[[Job], Answer], jobs: Iterable[Job], threads: int) -> Iterator[Answer]:
+def ahead[Job, Answer](
+    work: Callable[[Job], Answer], jobs: Iterable[Job], threads: int
+) -> Iterator[Answer]:
     """`map`, with at most two answers a thread made before they are asked for."""
     waiting: deque[Future[Answer]] = deque()
     with ThreadPoolExecutor(threads) as pool:

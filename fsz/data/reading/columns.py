@@ -267,7 +267,9 @@ class _Finder:
             return min(candidates, key=self._holds_numbers)
         rest = self._free()
         if self.table.header is None:
-            return rest[0] if len(rest) == 1 and _groups(self.table.texts(rest[0]), labels) else None
+            return (
+                rest[0] if len(rest) == 1 and _groups(self.table.texts(rest[0]), labels) else None
+            )
         for column in rest:
             title = self.titles[column]
             misspelt = get_close_matches(_letters(title), ["coarse"], cutoff=0.82)

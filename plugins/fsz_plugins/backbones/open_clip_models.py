@@ -137,16 +137,17 @@ def _text_tower(variant: str) -> tuple[Any, Callable[[list[str]], Tensor]]:
 def _tokenizer(variant: str, config: dict[str, Any]) -> Callable[[list[str]], Tensor]:
     """OpenCLIP's own needs all of transformers, for this one file."""
     from open_clip.tokenizer import get_clean_fn
-    from tokenizers import Tokenizer
+    from tokenizers import Padding, Tokenizer, Truncation
 
     clean = get_clean_fn(config.get("tokenizer_kwargs", {}).get("clean", "whitespace"))
-    tokenizer = Tokenizer.from_file(str(_file(variant, "tokenizer.json")))
-    padding = json.loads(_file(variant, "tokenizer_config.json").read_bytes())["pad_token"]
+    tokenizer = Tokenizer.from_file(str(_file(variant, "tokenizer.json"))).compile()
+    filler = json.loads(_file(variant, "tokenizer_config.json").read_bytes())["pad_token"]
     length = config["context_length"]
-    tokenizer.enable_padding(pad_id=tokenizer.token_to_id(padding), length=length)
-    tokenizer.enable_truncation(length)
+    padding = Padding(pad_id=tokenizer.token_to_id(filler) or 0, length=length)
 
     def tokenize(texts: list[str]) -> Tensor:
-        return torch.tensor([tokenizer.encode(clean(text)).ids for text in texts])
+        cleaned = [clean(text) for text in texts]
+        encoded = tokenizer.encode_batch(cleaned, padding=padding, truncation=Truncation(length))
+        return torch.tensor([each.ids for each in encoded])
 
     return tokenize

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from huggingface_hub import constants
 from timm.models import PretrainedCfg, load_model_config_from_hf
 from timm.models._hub import load_model_config_from_path  # its twin for folders has no public name
 
 import fsz
+
+# Mirrors of the hub advise a timeout of decades, which overflows its client's wait for a socket.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86_400)
 
 _HUB, _FOLDER = "hf-hub:", "local-dir:"
 _PINNED = ("input_size", "fixed_input_size", "min_input_size", "mean", "std", "tag")
