@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fsz.data.taxonomy import Taxonomy
@@ -38,7 +39,7 @@ class Answers:
         cls, logits: Tensor, true: np.ndarray, taxonomy: Taxonomy, unknown: np.ndarray | None = None
     ) -> Self:
         best, predicted = logits.max(1)
-        log_odds = best - logits[np.arange(len(true)), true]
+        log_odds = best - logits[torch.arange(len(true)), torch.tensor(true)]
         candidates = Candidates.of(logits.softmax(1), taxonomy)
         probability = candidates.probabilities[:, -1]
         if unknown is not None:

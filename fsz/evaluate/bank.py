@@ -100,9 +100,9 @@ class FeatureBank(Bank):
     def fetch(self, indices: np.ndarray) -> None:
         if self.complete:
             return
-        wanted = np.zeros_like(self.missing)
-        wanted[indices] = True
-        wanted = np.flatnonzero(wanted & self.missing)
+        asked = np.zeros_like(self.missing)
+        asked[indices] = True
+        wanted = np.flatnonzero(asked & self.missing)
         if self.by_pixels and isinstance(self.store, ImageStore):
             self.keys[wanted] = self.store.keys(self.store_rows[wanted])
         if self.file:

@@ -66,7 +66,7 @@ def _expected_scale(support: SupportSet, variances: Tensor) -> float:
     count = min(_MOST_OWN_SHOTS, 1 + _MOST_OWN_LOGITS // ways)
     places = np.arange(0, len(support.rows), 1 + len(support.rows) // count)
     logits = support.logits(support.rows_at(places)).double()
-    own = logits[np.arange(len(places)), support.ways[places]]
+    own = logits[torch.arange(len(places)), torch.tensor(support.ways[places])]
     margin = float((own - logits.mean(1)).mean()) * ways / (ways - 1)
     if not margin > _LEAST:  # the head cannot tell its own shots apart
         return 1.0

@@ -99,7 +99,7 @@ class Scores:
 
     @property
     def calibration_error(self) -> float:
-        return calibration_error(self.overconfidence, self.asked.sum())
+        return calibration_error(self.overconfidence, int(self.asked.sum()))
 
     @property
     def distinct_queries(self) -> int:
@@ -119,7 +119,8 @@ class Scores:
 
     def levels(self) -> Levels | None:
         true, taken = np.divmod(self.pairs, len(self.coarse))
-        return levels_of(self.support.taxonomy, true, taken, self.pair_counts, self.asked.sum())
+        asked = int(self.asked.sum())
+        return levels_of(self.support.taxonomy, true, taken, self.pair_counts, asked)
 
     def confusions(self, most: int) -> list[tuple[int, int, int]]:
         """The commonest (true class, predicted class, count)."""

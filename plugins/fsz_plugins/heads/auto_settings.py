@@ -96,7 +96,7 @@ def _grid(networks: tuple[int, ...]) -> _Grid:
         penalties=penalties,
         log_priors=np.log([_PENALTIES[penalty] for penalty in penalties]),
         output_of_piece=pieces[:, None] == owners,
-        inner_minus_outputs=inner / max(1, inner.sum()) - ~inner / len(outputs),
+        inner_minus_outputs=inner / max(1, int(inner.sum())) - ~inner / len(outputs),
     )
 
 
