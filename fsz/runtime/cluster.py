@@ -22,7 +22,10 @@ def connected(address: str) -> Iterator[Any]:
     try:
         import ray
     except ImportError:
-        raise InputError("--ray needs Ray. In fsz's folder, run: pip install '.[ray]'") from None
+        raise InputError(
+            "--ray needs Ray, and so Python 3.14 or older. In fsz's folder, run: "
+            "pip install '.[ray]'"
+        ) from None
     if ray.is_initialized():
         yield ray
         return
