@@ -51,35 +51,15 @@ def torchrun(*arguments):
     return done.stdout
 
 
-def test_two_processes_score_as_one_and_one_of_them_writes(run, photos):
+def test_two_processes_score_each_cell_as_one_and_one_of_them_writes(run, photos):
     alone = run("mahinet", episodes=21)
-    shape = ("--ways", 3, "--shots", 2, "--episodes", 21, "--device", "cpu")
-    out = torchrun(
-        "-m",
-        "fsz",
-        "run",
-        "--checkpoint",
-        alone.directory,
-        "--dataset",
-        photos,
-        *shape,
-        "--out",
-        "two",
-        "--json",
-    )
-    assert json.loads(out)["episodes_hash"] == alone.episodes_hash
-    assert (
-        fsz.load_result("two").scores()["episodes"].tolist() == alone.scores()["episodes"].tolist()
-    )
-
-
-def test_two_processes_share_each_cell_of_a_comparison(run, photos):
-    alone = run(episodes=21)
-    shape = ("--ways", 3, "--shots", "1,2", "--episodes", 21, "--device", "cpu", "--json")
-    out = torchrun(
-        "-m", "fsz", "compare", "--checkpoint", alone.directory, "--dataset", photos, *shape
-    )
-    assert json.loads(out)[1]["accuracy"] == alone.accuracy  # one value, so only one spoke
+    data = ("--checkpoint", alone.directory, "--dataset", photos, "--out", "two", "--json")
+    shape = ("--ways", 3, "--shots", "1,2", "--episodes", 21, "--device", "cpu")
+    cell = json.loads(torchrun("-m", "fsz", "compare", *data, *shape))[1]  # so only one spoke
+    assert cell["episodes_hash"] == alone.episodes_hash
+    (directory,) = Path("two").glob("*3w2s*")
+    shared = fsz.load_result(directory).scores()["episodes"]
+    assert shared.tolist() == alone.scores()["episodes"].tolist()
 
 
 def test_two_processes_take_the_gradient_of_one_that_accumulates(photos):
