@@ -189,21 +189,24 @@ def uneven():
 def test_an_answer_is_the_lowest_node_that_is_so_probable(uneven, confidence):
     classifier, paths, Q, _ = uneven
     Q = np.vstack([Q[::4], 50 + Q[:1]])
-    rows = zip(classifier.predict_proba(Q), classifier.classify(Q), strict=True)
-    for answer, (row, prediction) in zip(classifier.answer(Q, confidence), rows, strict=True):
+    far = classifier.strangeness_of(torch.tensor(Q, device=classifier.device_).float()).far
+    rows = zip(classifier.predict_proba(Q), classifier.classify(Q), far, strict=True)
+    answers = classifier.answer(Q, confidence)
+    for answer, (row, prediction, is_far) in zip(answers, rows, strict=True):
         sums = {}
         for path, probability in zip(paths.values(), row, strict=True):
             for end in range(1, len(path) + 1):
                 sums[path[:end]] = sums.get(path[:end], 0) + probability
         sure = [node for node, total in sums.items() if total >= confidence]
-        if prediction.unknown or not sure:
+        sure = [node for node in sure if not (prediction.unknown and node in paths.values())]
+        if is_far or not sure:
             assert (answer.name, str(answer)) == (None, "not sure")
             continue
         node = max(sure, key=len)
         assert (*answer.lineage, answer.name) == node
         assert answer.is_class == (node in paths.values())
         assert answer.probability == pytest.approx(sums[node], abs=1e-5)
-    assert prediction.unknown
+    assert (prediction.unknown, answer.name) == (True, None)
 
 
 def test_fit_counts_the_answers_that_predict_gives_and_saving_keeps_them(uneven):

@@ -18,7 +18,7 @@ from fsz.data.source import Reading
 from fsz.errors import InputError, listed, require_within
 from fsz.evaluate.embedding import Embedder
 from fsz.evaluate.fallback import NO_ANSWER, Candidates
-from fsz.evaluate.novelty import is_unknown
+from fsz.evaluate.novelty import Strangeness, is_unknown
 from fsz.evaluate.taught import Taught
 from fsz.results.store import holds_a_classifier
 from fsz.settings.request import MODEL_OPTIONS, RunOptions
@@ -239,13 +239,13 @@ class Predictor:
         queries = self.queries(X)
         rows: list[Any] = []
         for block in self._blocks(queries):
-            logits, novelty = self.logits_of(block), self.novelty_of(block)
+            logits, strange = self.logits_of(block), self.strangeness_of(block)
             nothing = [None] * len(block)
             rows += zip(
                 self._guesses(logits, top),
-                nothing if novelty is None else novelty.tolist(),
-                nothing if novelty is None else is_unknown(novelty).tolist(),
-                nothing if confidence is None else self._answers(logits, novelty, confidence),
+                strange.novelty.tolist() if strange else nothing,
+                is_unknown(strange.novelty).tolist() if strange else nothing,
+                nothing if confidence is None else self._answers(logits, strange, confidence),
                 strict=True,
             )
         paths: Iterable[str] = queries.names or (f"row {row}" for row in range(len(rows)))
@@ -263,15 +263,15 @@ class Predictor:
         """Calibrated, for images that are already embedded."""
         return self.taught_.support.logits(features) * self.scale
 
-    def novelty_of(self, features: Tensor) -> Tensor | None:
+    def strangeness_of(self, features: Tensor) -> Strangeness | None:
         limits = self.taught_.calibration.limits
-        return limits.novelty(self.taught_.support.signs(features)) if limits else None
+        return limits.strangeness(self.taught_.support.signs(features)) if limits else None
 
-    def _answers(self, logits: Tensor, novelty: Tensor | None, confidence: float) -> list[Answer]:
+    def _answers(
+        self, logits: Tensor, strange: Strangeness | None, confidence: float
+    ) -> list[Answer]:
         taxonomy, labels = self.taught_.taxonomy, self.taught_.labels
-        candidates = Candidates.of(logits.softmax(1), taxonomy)
-        if novelty is not None:
-            candidates = candidates.without(is_unknown(novelty).numpy())
+        candidates = Candidates.of(logits.softmax(1), taxonomy).given(strange)
         answers = []
         for row, level in enumerate(candidates.levels_at(confidence).tolist()):
             place, probability = (each[row, level].item() for each in candidates)

@@ -63,10 +63,12 @@ def figures_on(classifier: Predictor, tested: Examples) -> tuple[Answers, dict[s
     for start in range(0, len(ways), size := min(_PHOTOS_PER_BLOCK, classifier.block_size)):
         block = np.arange(start, min(len(ways), start + size))
         features, scored = bank.gather(block), block[known[block]]
-        if (novelty := classifier.novelty_of(features)) is not None:
-            strange[block] = is_unknown(novelty).numpy()
-        logits = classifier.logits_of(features)[torch.from_numpy(known[block])]
-        parts.append(Answers.of(logits, ways[scored], classifier.taught_.taxonomy, strange[scored]))
+        kept = torch.from_numpy(known[block])
+        if strangeness := classifier.strangeness_of(features):
+            strange[block] = is_unknown(strangeness.novelty).numpy()
+            strangeness = strangeness.where(kept)
+        logits = classifier.logits_of(features)[kept]
+        parts.append(Answers.of(logits, ways[scored], classifier.taught_.taxonomy, strangeness))
     answers = Answers.joined(parts)
     figures: dict[str, Any] = {"test_photos": len(answers.true), "other_photos": int(sum(~known))}
     if (accuracy := percent(answers.right)) is not None:

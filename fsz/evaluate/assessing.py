@@ -11,6 +11,7 @@ from torch import Tensor
 from fsz.data.taxonomy import Taxonomy
 from fsz.evaluate.fallback import NO_ANSWER, Candidates
 from fsz.evaluate.levels import levels_of
+from fsz.evaluate.novelty import Strangeness
 from fsz.evaluate.scores import calibration_error, overconfidence_by_bin
 from fsz.results.assessment import ClassScore, Coverage, Fallback
 from fsz.results.result import Confusion, Levels
@@ -36,14 +37,17 @@ class Answers:
 
     @classmethod
     def of(
-        cls, logits: Tensor, true: np.ndarray, taxonomy: Taxonomy, unknown: np.ndarray | None = None
+        cls,
+        logits: Tensor,
+        true: np.ndarray,
+        taxonomy: Taxonomy,
+        strange: Strangeness | None = None,
     ) -> Self:
         best, predicted = logits.max(1)
         log_odds = best - logits[torch.arange(len(true)), torch.tensor(true)]
         candidates = Candidates.of(logits.softmax(1), taxonomy)
         probability = candidates.probabilities[:, -1]
-        if unknown is not None:
-            candidates = candidates.without(unknown)
+        candidates = candidates.given(strange)
         return cls(true, predicted.numpy(), probability, log_odds.numpy(), *candidates)
 
     @classmethod

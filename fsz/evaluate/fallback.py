@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fsz.data.taxonomy import Taxonomy
+from fsz.evaluate.novelty import Strangeness, is_unknown
 
 NO_ANSWER = -1
 
@@ -32,9 +33,13 @@ class Candidates(NamedTuple):
         values, places = (torch.stack(each, 1).numpy() for each in zip(*best, strict=True))
         return cls(places, values.clip(max=1))
 
-    def without(self, unknown: np.ndarray) -> Self:
-        """Nothing is sure of an image that is probably of none of the classes."""
-        return self._replace(probabilities=self.probabilities * ~unknown[:, None])
+    def given(self, strangeness: Strangeness | None) -> Self:
+        """An unknown image gets no class. If it resembles some, it may share their ancestors."""
+        if strangeness is None:
+            return self
+        probabilities = self.probabilities * ~strangeness.far.numpy()[:, None]
+        probabilities[is_unknown(strangeness.novelty).numpy(), -1] = 0
+        return self._replace(probabilities=probabilities)
 
     def levels_at(self, confidence: float) -> np.ndarray:
         """For each image the deepest column that reaches it, or `NO_ANSWER`."""

@@ -30,6 +30,17 @@ class Signs(NamedTuple):
     """The head's."""
 
 
+class Strangeness(NamedTuple):
+    """For each image."""
+
+    novelty: Tensor
+    far: Tensor
+    """Whether it is unknown by its distance alone, and so of another kind than all classes."""
+
+    def where(self, kept: Tensor) -> Self:
+        return type(self)(self.novelty[kept], self.far[kept])
+
+
 @dataclass(frozen=True)
 class Limits:
     """Beyond either, an image is unknown."""
@@ -64,6 +75,9 @@ class Limits:
         """Higher is stranger, and above 1 is unknown."""
         far, doubtful = _measures(signs)
         return 1 + F.elu(torch.maximum(_STEEPNESS * (far - self.far), doubtful - self.doubtful))
+
+    def strangeness(self, signs: Signs) -> Strangeness:
+        return Strangeness(self.novelty(signs), _log(signs.distance) > self.far)
 
 
 def is_unknown(novelty: Tensor) -> Tensor:
