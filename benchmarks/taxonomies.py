@@ -18,6 +18,7 @@ from harness import print_table
 from photo_sets import PhotoSet, by_class, flat, grocery
 
 DRAWS = {1: 20, 5: 4, 16: 4}
+GROCERY_DRAWS = 10
 
 
 def cifar(data):
@@ -74,16 +75,21 @@ def fallback(data):
         name: (*paths[0].parts[paths[0].parts.index("train") + 1 : -2], name)[:2]
         for name, paths in photos.pool.items()
     }
-    for number in range(2):
+    draws, gains = [], []
+    for number in range(GROCERY_DRAWS):
         paths, labels = flat(photos.draw(5, number))
-        for coarse in (None, [lineages[label] for label in labels]):
-            classifier = fsz.Classifier().fit(paths, labels, coarse)
-            found = _tested(classifier, flat(photos.test))
-            for each in found.fallbacks:
-                shares = [f"{share:.1f}" for share in (*each.shares[::-1], each.accuracy)]
-                rows.append([str(number + 1), f"{each.confidence:.0%}", *shares])
-            print(f"Draw {number + 1}, {'with' if coarse else 'without'} the taxonomy: {found}")
-    print_table(["Draw", "Confidence", "Product", "Kind", "Group", "Right"], *rows)
+        without, found = (
+            _tested(fsz.Classifier().fit(paths, labels, coarse), flat(photos.test))
+            for coarse in (None, [lineages[label] for label in labels])
+        )
+        draws.append([(*each.shares[::-1], each.accuracy) for each in found.fallbacks])
+        gains.append(found.accuracy - without.accuracy)
+    for each, figures in zip(found.fallbacks, np.swapaxes(draws, 0, 1), strict=True):
+        specific = figures[:, :2].sum(1)
+        both = f"{specific.mean():.1f} ({specific.min():.1f} to {specific.max():.1f})"
+        rows.append([f"{each.confidence:.0%}", *(f"{x:.1f}" for x in figures.mean(0)), both])
+    print_table(["Confidence", "Product", "Kind", "Group", "Right", "Product or kind"], *rows)
+    print(f"The taxonomy adds {np.mean(gains):+.2f} ± {t_interval(np.array(gains)):.2f} points.")
 
 
 def _tested(classifier, test):
