@@ -43,6 +43,7 @@ def held_out_photos(support: SupportSet, photos: np.ndarray, askable: np.ndarray
         logits.append(rest.logits(support.rows_at(own)))
         if fold >= 0:
             signs.append(rest.signs(support.rows_at(_thinned(own, _MOST_SIGNS))))
+        del rest  # so that two folds never take memory together
     if not rows:
         return None
     kept = 1 - np.mean(1 / counts[asked].clip(2, _FOLDS))

@@ -98,6 +98,10 @@ class SupportSet:
             places = places[np.argsort(self.ways[places], kind="stable")]
             ranks = np.arange(len(places)) - np.searchsorted(self.ways[places], self.ways[places])
             places = places[ranks < max(1, _MOST_LANDMARKS // self.classes)]
-        parts = np.array_split(places, 1 + len(places) // _ROWS_AT_ONCE)
         with inference(self.rows.device):
-            return torch.cat([positions(self.model, self.rows_at(part)) for part in parts])
+            length = positions(self.model, self.rows[:1]).shape[1]
+            table = self.rows.new_empty(len(places), length)
+            for start in range(0, len(places), _ROWS_AT_ONCE):
+                part = slice(start, start + _ROWS_AT_ONCE)
+                table[part] = positions(self.model, self.rows_at(places[part]))
+        return table
