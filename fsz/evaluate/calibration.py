@@ -87,6 +87,8 @@ def _fitted_scale(held: HeldOut, ways: np.ndarray, expected: float) -> float:
     rivals = logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
     own, rival = (F.one_hot(each, logits.shape[1]).float() for each in (labels, rivals))
     targets = own.lerp(rival, _UNSEEN_MISTAKES / (len(labels) + 1))
-    losses = [F.cross_entropy(logits * log.exp(), targets, reduction="sum") for log in logs]
-    posterior = (-torch.stack(losses) - (logs / _DOUBT).square() / 2).softmax(0)
+    losses = torch.empty_like(logs)  # a list of small tensors would keep large blocks from reuse
+    for place, log in enumerate(logs):
+        losses[place] = F.cross_entropy(logits * log.exp(), targets, reduction="sum")
+    posterior = (-losses - (logs / _DOUBT).square() / 2).softmax(0)
     return expected / float(posterior @ (-logs).exp())
