@@ -63,7 +63,8 @@ def train_and_score(plan):
     return trainer
 
 
-ON_EVERY_BACKBONE = ("mahinet", "relationnet", "ld-protonet", "maml", "reptile", "finetune", "rfs")
+# `reptile` and `finetune` adapt a backbone through the code that `maml` does.
+ON_EVERY_BACKBONE = ("mahinet", "relationnet", "ld-protonet", "maml", "rfs")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 from fsz.runtime.files import digest, file_digest
 
 _PACKAGE = Path(__file__).parents[1]
+_ROOT = _PACKAGE.parent
 _NUMERICAL_LIBRARIES = ("numpy", "pillow", "torch")
 _first_seen: WeakKeyDictionary[type | ModuleType, str] = WeakKeyDictionary()
 
@@ -44,6 +45,7 @@ def dependencies(target: type | ModuleType) -> tuple[dict[Path, str], set[str]]:
     files: dict[Path, str] = {}
     libraries = set(_NUMERICAL_LIBRARIES)
     waiting = _own_files(target)
+    files_at = cache(_files_at)  # for this call alone, since files come and go
     while waiting:
         file, root, package = waiting.pop()
         if file in files:
@@ -56,12 +58,12 @@ def dependencies(target: type | ModuleType) -> tuple[dict[Path, str], set[str]]:
         installed = root.name in ("site-packages", "dist-packages")
         for level, names in imports:
             if level:
-                waiting += [(f, root, package) for f in _files_at(file.parents[level - 1], names)]
+                waiting += [(f, root, package) for f in files_at(file.parents[level - 1], names)]
             elif names[0] == "fsz":
                 home = _public_homes().get(names, names)
-                waiting += [(f, _PACKAGE.parent, "fsz") for f in _files_at(_PACKAGE, home[1:])]
-            elif names[0] == package or (not installed and _files_at(root, names)):
-                waiting += [(f, root, package) for f in _files_at(root, names)]
+                waiting += [(f, _ROOT, "fsz") for f in files_at(_PACKAGE, home[1:])]
+            elif names[0] == package or (not installed and files_at(root, names)):
+                waiting += [(f, root, package) for f in files_at(root, names)]
             elif package != "fsz" and names[0] not in sys.stdlib_module_names:
                 libraries.add(names[0])
     return files, libraries
@@ -83,11 +85,13 @@ def _own_files(target: type | ModuleType) -> list[tuple[Path, Path, str]]:
 
 
 def _files_at(folder: Path, names: tuple[str, ...]) -> list[Path]:
+    return [file for file in _candidates(folder, names) if file.is_file()]
+
+
+@cache
+def _candidates(folder: Path, names: tuple[str, ...]) -> list[Path]:
     path = folder.joinpath(*names)
-    candidates = (
-        [path / "__init__.py", path.with_suffix(".py")] if names else [path / "__init__.py"]
-    )
-    return [file for file in candidates if file.is_file()]
+    return [path / "__init__.py", path.with_suffix(".py")] if names else [path / "__init__.py"]
 
 
 @cache
