@@ -63,8 +63,7 @@ def train_and_score(plan):
     return trainer
 
 
-# `reptile` and `finetune` adapt a backbone through the code that `maml` does.
-ON_EVERY_BACKBONE = ("mahinet", "relationnet", "ld-protonet", "maml", "rfs")
+ON_EVERY_BACKBONE = ("mahinet", "relationnet", "ld-protonet", "maml", "reptile", "finetune", "rfs")
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_a_comparison_on_ray_equals_the_serial_one_and_survives_a_killed_worker(
 
 
 def test_commands_started_at_once_and_killed_at_random_end_alike(photos):
-    command = f"--method mahinet --dataset {photos} --set backbone.width=8 --steps 80 --shots 2"
+    command = f"--method mahinet --dataset {photos} --set backbone.width=8 --steps 150 --shots 2"
     script = [sys.executable, ROOT / "benchmarks" / "survival.py", "--kills", "1", "--at-once", "2"]
     done = subprocess.run([*script, "--", *command.split()], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
