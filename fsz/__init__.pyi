@@ -1,14 +1,14 @@
 # The public API. `X as X` tells type checkers that a name is exported.
 
 from . import testing as testing
+from .api.answers import Answer as Answer
+from .api.answers import Prediction as Prediction
 from .api.classifier import Classifier as Classifier
 from .api.comparing import Comparison as Comparison
 from .api.comparing import compare as compare
 from .api.data_summary import data_info as data_info
 from .api.exporting import export as export
 from .api.fitting import fit as fit
-from .api.predictor import Answer as Answer
-from .api.predictor import Prediction as Prediction
 from .api.running import run as run
 from .data.dataset import Dataset as Dataset
 from .data.dataset import Subset as Subset

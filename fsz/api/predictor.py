@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,13 +11,13 @@ from torch import Tensor
 
 from fsz import progress
 from fsz.api import saved
+from fsz.api.answers import Answer, Guess, Prediction, answers_of, guesses_of
 from fsz.api.teaching import Teacher, without
 from fsz.data.examples import Examples
 from fsz.data.queries import Queries
 from fsz.data.source import Reading
 from fsz.errors import InputError, listed, require_within
 from fsz.evaluate.embedding import Embedder
-from fsz.evaluate.fallback import NO_ANSWER, Candidates
 from fsz.evaluate.novelty import Strangeness, is_unknown
 from fsz.evaluate.taught import Taught
 from fsz.results.store import holds_a_classifier
@@ -25,40 +25,6 @@ from fsz.settings.request import MODEL_OPTIONS, RunOptions
 
 _SCORES_PER_BLOCK = 1 << 24
 _INPUT_BYTES_PER_BLOCK = 256 << 20
-
-
-class Guess(NamedTuple):
-    label: Any
-    probability: float
-    coarse: str | None
-
-
-class Answer(NamedTuple):
-    """The most specific thing that the classifier is sure of."""
-
-    name: Any
-    """A class's label, or the name of an ancestor. None if it is sure of nothing."""
-    is_class: bool
-    lineage: tuple[str, ...]
-    """Its own ancestors, from the top."""
-    probability: float | None
-
-    def __str__(self) -> str:
-        if self.name is None:
-            return "not sure"
-        return str(self.name) if self.is_class else f"some kind of {self.name}"
-
-
-class Prediction(NamedTuple):
-    path: str
-    label: Any
-    probability: float
-    coarse: str | None
-    novelty: float | None
-    """Higher is stranger. None for a method that is transductive or adapts its backbone."""
-    unknown: bool | None
-    """Whether `novelty` is above 1: the image is probably of none of the classes."""
-    top: list[Guess]
 
 
 class Predictor:
@@ -217,7 +183,7 @@ class Predictor:
         """For each image, the k most probable classes, best first."""
         require_within("k", k, 1, np.inf)
         blocks = map(self.logits_of, self._blocks(X))
-        return [guesses for logits in blocks for guesses in self._guesses(logits, k)]
+        return [guesses for logits in blocks for guesses in guesses_of(self.taught_, logits, k)]
 
     def classify(self, X: Any, top: int = 3) -> list[Prediction]:
         """For each image, all that `fsz predict` gives."""
@@ -242,10 +208,12 @@ class Predictor:
             logits, strange = self.logits_of(block), self.strangeness_of(block)
             nothing = [None] * len(block)
             rows += zip(
-                self._guesses(logits, top),
+                guesses_of(self.taught_, logits, top),
                 strange.novelty.tolist() if strange else nothing,
                 is_unknown(strange.novelty).tolist() if strange else nothing,
-                nothing if confidence is None else self._answers(logits, strange, confidence),
+                nothing
+                if confidence is None
+                else answers_of(self.taught_, logits, strange, confidence),
                 strict=True,
             )
         paths: Iterable[str] = queries.names or (f"row {row}" for row in range(len(rows)))
@@ -266,34 +234,6 @@ class Predictor:
     def strangeness_of(self, features: Tensor) -> Strangeness | None:
         limits = self.taught_.calibration.limits
         return limits.strangeness(self.taught_.support.signs(features)) if limits else None
-
-    def _answers(
-        self, logits: Tensor, strange: Strangeness | None, confidence: float
-    ) -> list[Answer]:
-        taxonomy, labels = self.taught_.taxonomy, self.taught_.labels
-        candidates = Candidates.of(logits.softmax(1), taxonomy).given(strange)
-        answers = []
-        for row, level in enumerate(candidates.levels_at(confidence).tolist()):
-            place, probability = (each[row, level].item() for each in candidates)
-            if level == NO_ANSWER:
-                answers.append(Answer(None, False, (), None))
-            elif level == taxonomy.depth:
-                answers.append(
-                    Answer(labels[place], True, taxonomy.parents[place].lineage, probability)
-                )
-            else:
-                *above, name = taxonomy.nodes[place]
-                answers.append(Answer(name, False, tuple(above), probability))
-        return answers
-
-    def _guesses(self, logits: Tensor, count: int) -> list[list[Guess]]:
-        names = self.taught_.labels
-        best = logits.topk(min(count, len(names))).indices
-        probabilities = logits.softmax(1).gather(1, best)
-        return [
-            [Guess(names[way], p, self.coarse_[way]) for way, p in zip(ways, values, strict=True)]
-            for ways, values in zip(best.tolist(), probabilities.tolist(), strict=True)
-        ]
 
     @property
     def block_size(self) -> int:

@@ -14,7 +14,8 @@ from fsz.runtime.outputs import Output
 from fsz.settings.request import MODEL_OPTIONS
 
 if TYPE_CHECKING:
-    from fsz.api.predictor import Answer, Prediction, Predictor
+    from fsz.api.answers import Answer, Prediction
+    from fsz.api.predictor import Predictor
 
 Calibrate = Annotated[bool, typer.Option(help="Without it, probabilities are the head's own.")]
 Saved = Annotated[Path | None, typer.Option(help="The classifier that `fsz fit` saved.")]
