@@ -17,6 +17,7 @@ import fsz
 from fsz.evaluate.evaluator import Evaluator
 from fsz.model.stages import stages_of
 from fsz.plan.planning import make_plan
+from fsz.plan.shared import Shared
 from fsz.plugins.registry import Registry
 from fsz.runtime import memory
 from fsz.settings.grid import expand_grid
@@ -73,7 +74,7 @@ def counted(plan, known):
 
 
 def main(grids):
-    registry, loaded, sources, known = Registry(), [], {}, {}
+    registry, shared, sources, known = Registry(), Shared(), {}, {}
     print("| Grid | Budget | Cells | Largest that runs | Refused |\n|---|---|---|---|---|")
     for grid in grids:
         for budget in ("quick", "paper"):
@@ -82,7 +83,7 @@ def main(grids):
             for cell in cells:
                 real = registry.load("datasets", cell.dataset)
                 source = sources.setdefault(real, StandIn(real, cell.protocol == "supervised"))
-                plan = make_plan(replace(cell, dataset=source), registry, loaded)
+                plan = make_plan(replace(cell, dataset=source), registry, shared)
                 name = f"{cell.label_from()} {plan.tasks.ways}w{cell.shots}s"
                 try:
                     with (

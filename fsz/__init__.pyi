@@ -10,6 +10,8 @@ from .api.data_summary import data_info as data_info
 from .api.exporting import export as export
 from .api.fitting import fit as fit
 from .api.running import run as run
+from .api.tuning import Tuning as Tuning
+from .api.tuning import tune as tune
 from .data.dataset import Dataset as Dataset
 from .data.dataset import Subset as Subset
 from .data.download import Remote as Remote
@@ -18,6 +20,7 @@ from .data.episodes import EpisodeSampler as EpisodeSampler
 from .data.episodes import Shape as Shape
 from .data.episodes import nearest_shape as nearest_shape
 from .data.features import Features as Features
+from .data.protocol import UNKNOWN as UNKNOWN
 from .data.protocol import Division as Division
 from .data.protocol import Draw as Draw
 from .data.protocol import ImpossibleTaskError as ImpossibleTaskError
@@ -36,6 +39,7 @@ from .data.tree import walk as walk
 from .data.tree import zip_members as zip_members
 from .errors import FszError as FszError
 from .errors import InputError as InputError
+from .errors import Remedy as Remedy
 from .errors import listed as listed
 from .model.learner import Learner as Learner
 from .model.limits import require_table as require_table
@@ -79,4 +83,6 @@ from .runtime.threads import share_cores as share_cores
 from .settings.limits import Count as Count
 from .settings.limits import Repeats as Repeats
 from .settings.limits import Width as Width
+from .train.tracker import TrackedRun as TrackedRun
+from .train.tracker import Tracker as Tracker
 from .train.training_data import TrainingData as TrainingData

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any, NamedTuple
 
 
 class FszError(Exception):
@@ -10,14 +11,50 @@ class FszError(Exception):
     exit_status = 1
 
 
+class Remedy(NamedTuple):
+    """A change to a run's options. The planner tries it, and shows it only if it works."""
+
+    changes: dict[str, Any]
+    """By the options' Python names. None leaves one out, and `set` adds to the run's own."""
+    purpose: str = ""
+    """Ends the sentence, as in "to test on all classes"."""
+
+    def __str__(self) -> str:
+        given, dropped = [], []
+        for name, value in self.changes.items():
+            if value is None:
+                dropped.append(flag(name))
+            elif name == "set":
+                given += [f"--set {key}={str(each).lower()}" for key, each in value.items()]
+            else:
+                given.append(flag(name) if value is True else f"{flag(name)} {value}")
+        steps = [f"pass {' '.join(given)}"] if given else []
+        steps += [f"leave out {', '.join(dropped)}"] if dropped else []
+        return " and ".join(steps) + (f", {self.purpose}" if self.purpose else "")
+
+
 class InputError(FszError, ValueError):
-    """Bad input. The message names the cause and the remedy."""
+    """Bad input. The message names the cause, and it or else `remedies` say what to do."""
 
     exit_status = 2
+
+    def __init__(self, message: str, remedies: Iterable[Remedy] = (), otherwise: str = "") -> None:
+        """`otherwise` is the advice where no remedy works."""
+        super().__init__(message)
+        self.remedies, self.otherwise = list(remedies), otherwise
+
+    def __str__(self) -> str:
+        advice = f"Instead, {'; or '.join(map(str, self.remedies))}." if self.remedies else ""
+        return f"{self.args[0]} {advice or self.otherwise}".rstrip()
 
 
 class BrokenPluginError(InputError):
     """A part exists, but its code does not load."""
+
+
+def flag(name: str) -> str:
+    """An option as the command line spells it."""
+    return "--plugin" if name == "plugins" else "--" + name.replace("_", "-")
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

@@ -128,7 +128,7 @@ def test_a_meta_learned_head_takes_fewer_ways_and_refuses_more(run):
     small = {"train": {"episodes": 1, "validations": 1, "val_episodes": 2}, "adapter.steps": 1}
     trained = run("maml", small, budget="paper", steps=1, episodes=2)
     assert run(checkpoint=trained.directory, ways=2, episodes=2).ways == 2
-    with pytest.raises(fsz.InputError, match=r"head\.ways=4"):
+    with pytest.raises(fsz.InputError, match=r"up to 4\. Instead, pass --head linear"):
         run(checkpoint=trained.directory, ways=4, episodes=2)
 
 

@@ -48,7 +48,8 @@ def awkward(tmp_path_factory):
 def test_a_baseline_keeps_its_name_when_options_lengthen_its_label():
     options = {"dataset": features(), "split": "all", "steps": 0, "episodes": 2}
     done = fsz.compare(["matching", "protonet"], baseline="protonet", **options)
-    assert arrange(done.results, outline=done.outline)[0].baseline == "protonet [steps=0]"
+    (section,) = arrange(done.results, outline=done.outline)
+    assert (section.baseline, section.shared) == ("protonet", ["steps=0"])
 
 
 def test_a_grid_trains_once_a_seed_and_never_repeats_a_cell(photos, monkeypatch):

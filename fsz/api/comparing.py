@@ -1,4 +1,4 @@
-"""`fsz compare`: runs methods × episode shapes × training seeds on identical episodes."""
+"""`fsz compare`: methods × datasets × episode shapes × training seeds, on identical episodes."""
 
 import itertools
 import tempfile
@@ -8,26 +8,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from pydantic import Field
+from typing import TYPE_CHECKING, Any
 
 from fsz import progress as bars
 from fsz.api.running import DEFAULT_PARENT, Runner, directory_name
+from fsz.data.loading import require_known_dataset
 from fsz.data.protocol import ImpossibleTaskError
 from fsz.errors import BrokenPluginError, FszError, InputError
 from fsz.model.loading import ModelLoader
-from fsz.plugins.registry import Registry
+from fsz.plan.shared import Shared
+from fsz.plugins.registry import Registry, Rows
 from fsz.results.outline import Outline, save_outline
 from fsz.results.result import Result
 from fsz.results.store import RESULT, is_whole, load_result, pack_run, unpack_run
 from fsz.runtime import ranks
-from fsz.runtime.cluster import on_ray
-from fsz.runtime.device import choose_device
-from fsz.settings.grid import expand_grid
-from fsz.settings.options import checked
+from fsz.runtime.cluster import Workers
+from fsz.settings.grid import Grid, expand_grid
 from fsz.settings.request import RunOptions
 from fsz.settings.tables import dotted
+from fsz.train.tracking import tracker_classes
 
 if TYPE_CHECKING:
     import pandas
@@ -78,7 +77,8 @@ class Comparison:
         import pandas
 
         records = [
-            r.model_dump() | dotted(r.seconds.model_dump(), "seconds_") for r in self.results
+            r.model_dump() | dotted(r.seconds.model_dump(), "seconds_") | {"tried": r.tried}
+            for r in self.results
         ]
         nested = {
             key for r in records for key, value in r.items() if isinstance(value, list | dict)
@@ -98,31 +98,45 @@ def compare(
     """Run a grid. `methods` is a list of names or of option tables, or the path of a TOML grid.
 
     `options` are a run's, with lists for `ways` and `shots`, and those of a grid: `shapes`,
-    `datasets`, `imbalances`, `train_seeds`, `baseline` and `title`. `watch` is called whenever a
-    cell ends. `ray` is the address of a Ray cluster, or "local"; each of its tasks then takes
-    `gpu_share` of a GPU.
+    `datasets`, `train_datasets`, `imbalances`, `train_seeds`, `baseline`, `title` and `latex`.
+    `watch` is called whenever a cell ends. `ray` is the address of a Ray cluster, or "local"; each
+    of its tasks then takes `gpu_share` of a GPU.
     """
     grid = expand_grid(methods, options)
+    workers = Workers.joined(ray, gpu_share, grid.cells[0].device)
+    with bars.showing(progress and not ranks.rank()):
+        return run_grid(grid, workers, watch=watch)
+
+
+def run_grid(
+    grid: Grid,
+    workers: Workers,
+    rows: Rows | None = None,
+    shared: Shared | None = None,
+    watch: Callable[[Comparison], None] = lambda comparison: None,
+) -> Comparison:
+    """`rows` are methods besides the plugins'. `shared` has what earlier plans loaded."""
     comparison = Comparison(
         jobs=[Job(cell) for cell in grid.cells],
         directory=Path(grid.out or DEFAULT_PARENT / "comparison").expanduser(),
-        outline=Outline(title=grid.title, baseline=grid.baseline, order=grid.labels),
+        outline=Outline(
+            title=grid.title, baseline=grid.baseline, order=grid.labels, latex=grid.latex
+        ),
     )
-    # Ray's workers may have a device that this machine lacks.
-    ranks.join(choose_device("cpu" if ray else grid.cells[0].device))
-    if ray and ranks.size() > 1:
-        raise InputError("torchrun and --ray both share out the work. Use one of them.")
-    runner = Runner(Registry(grid.cells[0].plugins or ()))
+    runner = Runner(Registry(grid.cells[0].plugins or (), rows), shared)
+    tracker_classes(grid.cells[0].track, runner.registry)
     for cell in {cell.label: cell for cell in grid.cells}.values():
         with suppress(BrokenPluginError):  # that fails only its own cells
             ModelLoader.of(cell, runner.registry)  # any other mistake stops all, before training
-    with bars.showing(progress and not ranks.rank()):
+    for cell in () if workers.ray else grid.cells:  # Ray's workers may have paths that we lack
+        require_known_dataset(cell.dataset, runner.registry)
+    watch(comparison)
+    for job in _on_ray(comparison, workers, rows) if workers.ray else _in_turn(comparison, runner):
+        if job.result:
+            comparison.outline.latest.append(job.result.run_key)
+            comparison.outline.datasets = list(dict.fromkeys(r.dataset for r in comparison.results))
+            _save_outline(comparison)
         watch(comparison)
-        for job in _on_ray(comparison, ray, gpu_share) if ray else _in_turn(comparison, runner):
-            if job.result:
-                comparison.outline.latest.append(job.result.run_key)
-                _save_outline(comparison)
-            watch(comparison)
     causes = {job.impossible or str(job.error) for job in comparison.jobs}
     if not comparison.results and len(causes) == 1:
         raise comparison.jobs[0].error or InputError(causes.pop())
@@ -145,18 +159,16 @@ def _in_turn(comparison: Comparison, runner: Runner) -> Iterator[Job]:
         yield job
 
 
-def _on_ray(comparison: Comparison, address: str, gpu_share: float) -> Iterator[Job]:
+def _on_ray(comparison: Comparison, workers: Workers, rows: Rows | None) -> Iterator[Job]:
     """Cells that share a model are one task. Runs come back as bytes, so no disk is shared."""
-    checked("--gpu-share", gpu_share, Annotated[float, Field(gt=0, le=1)])
     directory = comparison.directory
     save_outline(directory, comparison.outline)
     stored = (load_result(path.parent) for path in directory.glob(f"*/{RESULT}"))
-    work = partial(_work, finished={result.directory.name for result in stored if is_whole(result)})
+    finished = {result.directory.name for result in stored if is_whole(result)}
     by_model = itertools.groupby(comparison.jobs, _model_of)
     groups = [list(jobs) for _, jobs in by_model]
     cells = [[job.options for job in jobs] for jobs in groups]
-    share = 0 if cells[0][0].device == "cpu" else gpu_share
-    for place, answer in on_ray(address, work, cells, share):
+    for place, answer in workers.on_ray(partial(_work, finished=finished, rows=rows), cells):
         for number, job in enumerate(groups[place]):
             parcel = answer if isinstance(answer, FszError) else answer[number]
             job.end(parcel if isinstance(parcel, FszError) else _received(parcel, directory))
@@ -164,11 +176,15 @@ def _on_ray(comparison: Comparison, address: str, gpu_share: float) -> Iterator[
 
 
 def _model_of(job: Job) -> tuple[str, int, int]:
-    return job.label, id(job.options.dataset), job.options.train_seed
+    options = job.options
+    source = options.dataset if options.train_dataset is None else options.train_dataset
+    return job.label, id(source), options.train_seed
 
 
-def _work(cells: Sequence[RunOptions], finished: set[str]) -> list[Parcel | FszError]:
-    runner = Runner(Registry(cells[0].plugins or ()))
+def _work(
+    cells: Sequence[RunOptions], finished: set[str], rows: Rows | None
+) -> list[Parcel | FszError]:
+    runner = Runner(Registry(cells[0].plugins or (), rows))
     with tempfile.TemporaryDirectory() as folder:
         return [_parcel(runner, cell, finished, Path(folder)) for cell in cells]
 

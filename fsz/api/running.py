@@ -9,16 +9,18 @@ from fsz.evaluate.evaluation import evaluate
 from fsz.evaluate.evaluator import Evaluator
 from fsz.model.checkpoint import Checkpoint
 from fsz.plan.plan import Plan
-from fsz.plan.planning import Loaded, make_plan
+from fsz.plan.planning import make_plan
+from fsz.plan.shared import Shared
 from fsz.plugins.registry import Registry
 from fsz.results.result import Result
-from fsz.results.store import claim, save_run
+from fsz.results.store import LOGS, claim, save_run
 from fsz.runtime import ranks
 from fsz.runtime.device import choose_device
-from fsz.runtime.provenance import code_digest
 from fsz.settings.request import RunOptions
 from fsz.train.rehearsal import require_memory
-from fsz.train.training import train
+from fsz.train.tracking import Tracking, tracker_classes
+from fsz.train.trainer import Report
+from fsz.train.training import steps_code, train
 
 DEFAULT_PARENT = Path("runs")
 
@@ -36,31 +38,37 @@ def run(method: str | None = None, *, progress: bool = False, **options: Any) ->
 class Runner:
     """Runs that follow each other share their datasets, and the last model with its features."""
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, shared: Shared | None = None) -> None:
         self.registry = registry
-        self.datasets: Loaded = []
-        self.last: dict[tuple[str, str], tuple[Checkpoint, Evaluator]] = {}
+        self.shared = shared or Shared()
+        self.last: dict[tuple[str, ...], tuple[Checkpoint, Evaluator]] = {}
 
     def plan(self, options: RunOptions) -> Plan:
-        steps_code = code_digest(train.__module__, evaluate.__module__)
-        return make_plan(options, self.registry, self.datasets, steps_code)
+        return make_plan(options, self.registry, self.shared, steps_code())
 
     def carry_out(self, plan: Plan, directory: Path) -> Result:
         directory = directory.expanduser()
+        trackers = tracker_classes(plan.options.track, self.registry)
         with ranks.held_by_first(claim(directory, plan.run_key), tell=True) as stored:
             if stored:
                 bars.say(f"This run is already finished in {directory}.")
+                new = {n: t for n, t in trackers.items() if not (directory / LOGS / n).exists()}
+                with Tracking(new, plan, directory) as tracking:
+                    tracking.result = stored
                 return stored
             require_memory(plan)
-            checkpoint, evaluator = self._trained(plan)
-            result = evaluate(plan, checkpoint, evaluator)
-            return ranks.from_first(lambda: save_run(directory, result, checkpoint.to_bytes()))
+            with Tracking(trackers, plan, directory) as tracking:
+                checkpoint, evaluator = self._trained(plan, tracking.report)
+                result = evaluate(plan, checkpoint, evaluator)
+                saved = ranks.from_first(lambda: save_run(directory, result, checkpoint.to_bytes()))
+                tracking.result = saved
+            return saved
 
-    def _trained(self, plan: Plan) -> tuple[Checkpoint, Evaluator]:
-        key = plan.model_key, plan.label
+    def _trained(self, plan: Plan, report: Report) -> tuple[Checkpoint, Evaluator]:
+        key = plan.model_key, plan.label, plan.division.train.dataset.name
         if key not in self.last:
             self.last.clear()  # free its features first
-            checkpoint = train(plan)
+            checkpoint = train(plan, report)
             self.last[key] = checkpoint, Evaluator(checkpoint.model, plan.device)
         return self.last[key]
 

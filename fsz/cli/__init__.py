@@ -5,7 +5,18 @@ from itertools import pairwise
 
 import typer
 
-from fsz.cli import cache, comparing, data, fitting, listing, plugin, predicting, running
+from fsz.cli import (
+    cache,
+    comparing,
+    data,
+    fitting,
+    listing,
+    plugin,
+    predicting,
+    reporting,
+    running,
+    tuning,
+)
 from fsz.cli.options import Command
 from fsz.cli.output import errors
 from fsz.errors import FszError
@@ -23,8 +34,9 @@ app.command(cls=Command)(fitting.fit)
 app.command(cls=Command)(predicting.predict)
 app.command(cls=Command)(predicting.export)
 app.command(cls=Command)(running.run)
+app.command(cls=Command)(tuning.tune)
 app.command(cls=Command)(comparing.compare)
-app.command(cls=Command)(comparing.report)
+app.command(cls=Command)(reporting.report)
 app.command("list", cls=Command)(listing.list_entries)
 app.command(cls=Command)(cache.cache)
 app.add_typer(data.app, name="data")

@@ -1,4 +1,4 @@
-"""`fsz compare` and `fsz report`."""
+"""`fsz compare`."""
 
 import shlex
 from collections import defaultdict
@@ -14,7 +14,19 @@ from rich.text import Text
 
 import fsz
 from fsz import progress
-from fsz.cli.options import Overwrite, for_api, with_run_options
+from fsz.cli.options import (
+    Baseline,
+    Datasets,
+    GpuShare,
+    IntervalOption,
+    Ray,
+    Shots,
+    Title,
+    Ways,
+    for_a_grid,
+    in_panel,
+    with_run_options,
+)
 from fsz.cli.output import (
     AsJson,
     console,
@@ -27,48 +39,41 @@ from fsz.cli.output import (
 )
 from fsz.errors import FszError, InputError
 from fsz.progress import plain
+from fsz.settings.request import Interval
 
 if TYPE_CHECKING:
     from fsz.api.comparing import Comparison, Job
-
-Baseline = Annotated[str | None, typer.Option(help="The method to pair the others with.")]
-Title = Annotated[str | None, typer.Option(help="The report's title.")]
-
-
-def _listed_in(panel: str, help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel=panel)
+    from fsz.report.tables import Table as ReportTable
+    from fsz.report.tables import Text as ReportText
 
 
 @with_run_options()
 def compare(
     context: typer.Context,
     grid: Annotated[Path | None, typer.Argument(help="A TOML grid. Options override it.")] = None,
-    method: Annotated[list[str] | None, _listed_in("Method", "Repeat for each method.")] = None,
+    method: Annotated[list[str] | None, in_panel("Method", "Repeat for each method.")] = None,
     checkpoint: Annotated[
-        list[Path] | None, _listed_in("Method", "Repeat for each finished run.")
+        list[Path] | None, in_panel("Method", "Repeat for each finished run.")
     ] = None,
-    ways: Annotated[str | None, _listed_in("Episodes", "Such as 5,20,50.")] = None,
-    shots: Annotated[str | None, _listed_in("Episodes", "Such as 1,5.")] = None,
-    train_seeds: Annotated[int, _listed_in("Training", "Trainings of each method.")] = 1,
-    ray: Annotated[
-        str | None,
-        _listed_in("Training", "Run cells on this Ray cluster, or alone on a local one."),
+    dataset: Datasets = None,
+    train_dataset: Annotated[
+        list[str] | None, in_panel("Training", "Train on this, and only test on each --dataset.")
     ] = None,
-    gpu_share: Annotated[float, _listed_in("Training", "Of a GPU, for each Ray task.")] = 1.0,
+    ways: Ways = None,
+    shots: Shots = None,
+    train_seeds: Annotated[int, in_panel("Training", "Trainings of each method.")] = 1,
+    ray: Ray = None,
+    gpu_share: GpuShare = 1.0,
+    interval: IntervalOption = "cautious",
     baseline: Baseline = None,
     title: Title = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Run methods × ways × shots × training seeds on identical episodes."""
+    """Run methods × datasets × ways × shots × seeds on identical episodes."""
     options |= {"train_seeds": train_seeds, "baseline": baseline, "title": title}
-    options |= {"checkpoint": checkpoint}
-    options |= {"ways": ways and ways.split(","), "shots": shots and shots.split(",")}
-    typed = {
-        n: v
-        for n, v in options.items()
-        if getattr(context.get_parameter_source(n), "name", "") != "DEFAULT"
-    }
+    options |= {"checkpoint": checkpoint, "ways": ways, "shots": shots}
+    options |= {"dataset": dataset, "train_dataset": train_dataset}
     if grid and method:
         raise InputError("Give a grid or --method options, not both.")
     names = [name.strip() for names in method or () for name in names.split(",")]
@@ -83,14 +88,21 @@ def compare(
     reporting = progress.reporting_to(bars) if speaks() else nullcontext()
     with stdout_kept_clean(), live, reporting:
         comparison = fsz.compare(
-            grid or names, watch=watch, ray=ray, gpu_share=gpu_share, **for_api(typed)
+            grid or names, watch=watch, ray=ray, gpu_share=gpu_share, **for_a_grid(options, context)
         )
     if not speaks():
         return
     if as_json:
-        print_json([_as_json(job) for job in comparison.jobs])
+        print_json([job_as_json(job) for job in comparison.jobs])
     else:
-        _print_tables(comparison)
+        print_tables(comparison, interval)
+        if comparison.results:
+            folder = shlex.quote(str(comparison.directory))
+            line(f"\nFor pictures: fsz report {folder} --output report.html")
+    end_with_problems(comparison)
+
+
+def end_with_problems(comparison: "Comparison") -> None:
     for reason in dict.fromkeys(filter(None, (job.impossible for job in comparison.jobs))):
         errors.print(plain(f"N/A: {reason}"), style="dim", soft_wrap=True)
     for job in comparison.failures:
@@ -108,7 +120,8 @@ def _shape(job: "Job") -> str:
         or "default episodes"
     )
     dataset, imbalance = job.options.dataset, job.options.imbalance
-    shape = f"{Path(dataset).name}, {shape}" if dataset else shape
+    if name := job.options.dataset_name or (dataset and Path(dataset).name):
+        shape = f"{name}, {shape}"
     return f"{shape}, imbalance {imbalance:g}" if imbalance else shape
 
 
@@ -116,7 +129,7 @@ def _cause(job: "Job") -> str:
     return str(job.error) if isinstance(job.error, FszError) else repr(job.error)
 
 
-def _as_json(job: "Job") -> dict[str, Any]:
+def job_as_json(job: "Job") -> dict[str, Any]:
     if job.result:
         return {"status": "done", **job.result.model_dump(mode="json")}
     names = ("label", "ways", "shots", "imbalance", "train_seed")
@@ -136,52 +149,41 @@ def _so_far(comparison: "Comparison") -> Table:
         if job.result:
             marked = job.result.marks and f" ({job.result.marks})"
             text = f"{job.result.accuracy:.2f} ± {job.result.interval[0]:.2f}{marked}"
-        cells[job.label][_shape(job)].append(text)
+        source = job.options.train_dataset
+        cells[f"{job.label} (trained on {source})" if source else job.label][_shape(job)].append(
+            text
+        )
     shapes = dict.fromkeys(map(_shape, comparison.jobs))
     rows = ([label, *("\n".join(row[shape]) for shape in shapes)] for label, row in cells.items())
     return table(["Method", *shapes], rows)
 
 
-def _print_tables(comparison: "Comparison") -> None:
+def print_tables(comparison: "Comparison", interval: Interval) -> None:
+    from fsz.report.contents import Contents
     from fsz.report.tables import notes_of, tables_of
     from fsz.results.comparison import arrange
 
     if len(comparison.results) < len(comparison.jobs):
         console.print(_so_far(comparison))
-    for section in arrange(comparison.results, outline=comparison.outline):
-        for found in tables_of(section)[:-1]:
-            line(f"\n{found.title} on {section.title}", "bold")
-            rows = (
-                [
-                    Text.assemble(
-                        (plain(t.main), "bold" * t.bold), (plain(t.below and f"\n{t.below}"), "dim")
-                    )
-                    for t in row
-                ]
-                for row in found.rows
-            )
-            console.print(table(found.header, rows))
-            console.print(plain(found.caption), style="dim")
+    if not comparison.results:
+        return
+    sections = arrange(comparison.results, outline=comparison.outline, interval=interval)
+    for section in sections:
+        for found in tables_of(section):
+            if not found.detail:
+                _print_table(f"{found.title} on {section.title}", found)
         for note in notes_of(section):
             line(note)
-    if comparison.results:
-        folder = shlex.quote(str(comparison.directory))
-        line(f"\nFor pictures: fsz report {folder} --output report.html")
+    # Last, since the end is what a terminal shows.
+    if len(sections) > 1 and (opening := Contents("", sections, {}).opening):
+        _print_table(opening.title, opening)
 
 
-@with_run_options("plugins", "thumbnails")
-def report(
-    runs: Annotated[list[Path], typer.Argument(help="Directories with runs anywhere below them.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .html, .md, .tex or .csv file.")
-    ],
-    baseline: Baseline = None,
-    title: Title = None,
-    overwrite: Overwrite = False,
-    **options: Any,
-) -> None:
-    """Build a report from stored runs, with no training and no data."""
-    path = fsz.write_report(
-        runs, output, baseline=baseline, title=title, overwrite=overwrite, **for_api(options)
-    )
-    line(f"Wrote {path}")
+def _print_table(title: str, found: "ReportTable") -> None:
+    def cell(text: "ReportText") -> Text:
+        below = plain(text.below and f"\n{text.below}")
+        return Text.assemble((plain(text.main), "bold" * text.bold), (below, "dim"))
+
+    line(f"\n{title}", "bold")
+    console.print(table(found.flat_header, ([cell(text) for text in row] for row in found.rows)))
+    console.print(plain(found.caption), style="dim")

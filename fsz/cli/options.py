@@ -3,17 +3,40 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from fsz.errors import InputError
-from fsz.settings.request import RunOptions, flag
+from fsz.errors import InputError, flag
+from fsz.settings.request import Interval, RunOptions
 
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the output even if fsz did not write it.")
 ]
+Baseline = Annotated[str | None, typer.Option(help="The method to pair the others with.")]
+Title = Annotated[str | None, typer.Option(help="The report's title.")]
+IntervalOption = Annotated[
+    Interval,
+    typer.Option(
+        help="What ± covers. cautious also counts the images where they are few.",
+        rich_help_panel="Output",
+    ),
+]
+
+
+def in_panel(panel: str, help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel=panel)
+
+
+Datasets = Annotated[list[str] | None, in_panel("Data", "A name or a path. Repeat for each.")]
+Ways = Annotated[str | None, in_panel("Episodes", "Such as 5,20,50.")]
+Shots = Annotated[str | None, in_panel("Episodes", "Such as 1,5.")]
+Ray = Annotated[
+    str | None, in_panel("Training", "Run on this Ray cluster, or alone on a local one.")
+]
+GpuShare = Annotated[float, in_panel("Training", "Of a GPU, for each Ray task.")]
 
 
 class Command(TyperCommand):
@@ -67,3 +90,21 @@ def for_api(options: dict[str, Any]) -> dict[str, Any]:
 
     given = {name: value for name, value in options.items() if value not in (None, [])}
     return given | {"set": parse_assignments(given["set"])} if "set" in given else given
+
+
+def for_a_grid(options: dict[str, Any], context: typer.Context) -> dict[str, Any]:
+    """Each axis as a list. Only what was typed, so that a grid's file keeps the rest."""
+    sources = {name: context.get_parameter_source(name) for name in options}
+    typed = for_api(
+        {n: v for n, v in options.items() if getattr(sources[n], "name", "") != "DEFAULT"}
+    )
+    for name in typed.keys() & {"ways", "shots"}:
+        typed[name] = typed[name].split(",")
+    for name in typed.keys() & {"dataset", "train_dataset"}:
+        typed[f"{name}s"] = [each for text in typed.pop(name) for each in _datasets_in(text)]
+    return typed
+
+
+def _datasets_in(text: str) -> list[str]:
+    """Commas separate them, but for those of a path that exists."""
+    return [text] if Path(text).expanduser().exists() else [t.strip() for t in text.split(",")]

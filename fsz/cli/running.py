@@ -3,15 +3,16 @@
 from typing import TYPE_CHECKING, Any
 
 import fsz
-from fsz.cli.options import for_api, with_run_options
+from fsz.cli.options import IntervalOption, for_api, with_run_options
 from fsz.cli.output import AsJson, line, print_json, speaks, stdout_kept_clean
+from fsz.settings.request import Interval
 
 if TYPE_CHECKING:
     from fsz.results.result import Result
 
 
 @with_run_options()
-def run(as_json: AsJson = False, **options: Any) -> None:
+def run(interval: IntervalOption = "cautious", as_json: AsJson = False, **options: Any) -> None:
     """Train a method, evaluate it, and save the run."""
     fsz.tune_allocator()
     with stdout_kept_clean():
@@ -21,13 +22,18 @@ def run(as_json: AsJson = False, **options: Any) -> None:
     if as_json:
         print_json(result.model_dump(mode="json"))
     else:
-        _print_result(result)
+        _print_result(result, interval)
 
 
-def _print_result(result: "Result") -> None:
+def _print_result(result: "Result", interval: Interval) -> None:
     queries = f", {result.queries} queries a class" if result.queries else ""
-    line(f"{result.label} on {result.dataset} ({result.split}), {result.shape}{queries}")
-    width, meaning = result.interval
+    name = (
+        f"{result.label}, trained on {result.trained_on},"
+        if result.crosses_domains
+        else result.label
+    )
+    line(f"{name} on {result.dataset} ({result.split}), {result.shape}{queries}")
+    width, meaning = result.interval_as(interval)
     marked = result.marks and f", {result.marks}"
     low, high = result.accuracy - width, result.accuracy + width
     clipped = f" ({max(0, low):.2f} to {min(100, high):.2f})" if low < 0 or high > 100 else ""
@@ -37,6 +43,8 @@ def _print_result(result: "Result") -> None:
     else:
         scope = f"no retraining. The run used {result.distinct_images:,} distinct images"
     line(f"± is a {meaning}. It covers {scope}.", "dim")
+    if (auroc := result.metric("auroc")) is not None:
+        line(f"AUROC {auroc:.2f}% for telling the unknown queries from the known", "bold")
     if result.levels:
         line(str(result.levels))
     if published := result.published:

@@ -60,6 +60,8 @@ class Dataset:
     """A Python caller's labels, by their classes' names."""
     texts: dict[str, str] = field(default_factory=dict)
     """What a class table calls a class, by its name."""
+    place: str | None = None
+    """A digest of the path that a user's data was read from."""
 
     @property
     def hierarchical(self) -> bool:
@@ -152,6 +154,10 @@ class Subset:
     @property
     def coarse_names(self) -> tuple[str, ...]:
         return tuple(sorted({info.coarse for info in self.classes if info.coarse is not None}))
+
+    @property
+    def upright_names(self) -> list[str]:
+        return sorted({info.upright for info in self.classes})
 
     @property
     def phrases(self) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fsz.data.dataset import Subset
 from fsz.data.protocol import Draw, ImpossibleTaskError, Tasks
-from fsz.errors import listed
+from fsz.errors import Remedy, listed
 
 LARGEST_EPISODE = 5_000_000
 
@@ -161,19 +161,19 @@ def _require_fit(subset: Subset, shape: Shape) -> None:
         fewest = int(subset.counts.min())
         remedies = []
         if fewest > shape.queries:
-            remedies.append(f"pass --shots {fewest - shape.queries}")
+            remedies.append(Remedy({"shots": fewest - shape.queries}))
         elif fewest > shape.shots:
-            remedies.append(f"pass --queries {fewest - shape.shots}")
+            remedies.append(Remedy({"queries": fewest - shape.shots}))
         elif fewest > 1:
-            remedies.append(f"pass --shots {fewest - 1} --queries 1")
+            remedies.append(Remedy({"shots": fewest - 1, "queries": 1}))
         if len(subset.classes) - len(small) >= shape.ways:
-            remedies.append("leave such classes out with --drop-small-classes")
-        advice = [f"Instead, {', or '.join(remedies) or 'add images'}."]
-        raise ImpossibleTaskError(
+            remedies.append(Remedy({"drop_small_classes": True}, "to leave such classes out"))
+        cause = (
             f"{shape.shots} shots and {shape.queries} queries need {needed} images a class, and "
-            f"these classes of {where} have fewer: {listed(small)}. "
-            + " ".join(advice + subset.dataset.reading.problems())
+            f"these classes of {where} have fewer: {listed(small)}."
         )
+        message = " ".join([cause, *subset.dataset.reading.problems()])
+        raise ImpossibleTaskError(message, remedies, otherwise="Add images.")
     if shape.imbalance and subset.counts.max() == needed:
         raise ImpossibleTaskError(
             f"Each class of {where} has only {shape.queries} images besides its shots, so "

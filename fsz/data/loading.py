@@ -20,14 +20,16 @@ from fsz.data.features import (
 from fsz.data.pixels.preprocessing import Preprocessing
 from fsz.data.reading.arrays import as_labels, as_parents
 from fsz.data.reading.doubts import no_classes_error, one_label_error
-from fsz.data.reading.names import split_name
+from fsz.data.reading.names import dataset_name, split_name
 from fsz.data.reading.options import ReadingOptions
 from fsz.data.reading.own_data import OwnData
 from fsz.data.source import Index, Sample, Source
 from fsz.data.store import open_store
 from fsz.errors import InputError, encodable, unknown
 from fsz.plugins.registry import Registry
+from fsz.runtime.files import digest
 from fsz.settings.options import construct, resolve_options
+from fsz.settings.request import same_data
 
 _OWN_SIZE_RANGE = (28, 84)
 
@@ -46,11 +48,12 @@ class DataRequest:
     whole_images: bool = False
     part: Part | None = None
     """For a classifier: with every version of each photo, and perhaps with one class."""
+    name: str | None = None
+    """In place of the data's own."""
 
     def asks_the_same_as(self, other: "DataRequest") -> bool:
-        named = isinstance(self.dataset, str | Path) and isinstance(other.dataset, str | Path)
-        same_data = self.dataset == other.dataset if named else self.dataset is other.dataset
-        return same_data and replace(self, dataset=None) == replace(other, dataset=None)
+        same_options = replace(self, dataset=None) == replace(other, dataset=None)
+        return same_options and same_data(self.dataset, other.dataset)
 
     def reading_options(self) -> ReadingOptions:
         return ReadingOptions(**resolve_options(ReadingOptions, self.options, "dataset"))
@@ -80,8 +83,16 @@ class DataRequest:
 
 
 def load_dataset(request: DataRequest, registry: Registry) -> Dataset:
-    if features := as_features(request.dataset):
-        return _of_features(features, request)
+    features = as_features(request.dataset)
+    dataset = _of_features(features, request) if features else _of_images(request, registry)
+    if request.name in (None, dataset.name):
+        return dataset
+    if request.name in registry.names("datasets"):
+        raise InputError(f"'{request.name}' is a benchmark's name. Choose another --dataset-name.")
+    return replace(dataset, name=encodable(request.name or dataset.name))
+
+
+def _of_images(request: DataRequest, registry: Registry) -> Dataset:
     name, source, options, identity = _source(request, registry)
     own = source if isinstance(source, OwnData) else None
     default_size = source.image_size or _OWN_SIZE_RANGE[1]
@@ -98,7 +109,18 @@ def load_dataset(request: DataRequest, registry: Registry) -> Dataset:
             raise no_classes_error(own.given, store.index.name)
         raise one_label_error(own.given, store.index.label[0])
     dataset = assemble(name, source, store, store.how, request.classes, request.part)
-    return replace(dataset, options=options, label_values=own.label_values() if own else {})
+    if not own:
+        return replace(dataset, options=options)
+    place = digest(str(own.given)) if isinstance(own.given, Path) else None
+    return replace(dataset, options=options, label_values=own.label_values(), place=place)
+
+
+def require_known_dataset(given: Any, registry: Registry) -> None:
+    known = registry.names("datasets")
+    if not isinstance(given, str | Path) or given in known:
+        return
+    if not (given and Path(given).expanduser().exists()):
+        raise InputError(f"{unknown('dataset', str(given), known)} Nor is it a path that exists.")
 
 
 def _source(request: DataRequest, registry: Registry) -> tuple[str, Source, dict[str, Any], Any]:
@@ -123,13 +145,10 @@ def _source(request: DataRequest, registry: Registry) -> tuple[str, Source, dict
                 options,
                 (given, str(folder), options),
             )
-        if not (given and Path(given).expanduser().exists()):
-            raise InputError(
-                f"{unknown('dataset', str(given), known)} Nor is it a path that exists."
-            )
+        require_known_dataset(given, registry)
         given = Path(given).expanduser().resolve()
         # A user's copy never carries a benchmark's name.
-        name = f"./{given.name}" if given.name in known else encodable(given.name)
+        name = f"./{given.name}" if given.name in known else encodable(dataset_name(given))
     source = OwnData(given, request.reading_options())
     return name, source, vars(source.options), source.identity()
 

@@ -1,11 +1,17 @@
 """The contract of a protocol: what trains, what is held out, and the tasks that test a model."""
 
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from fsz.data.dataset import Dataset, Subset
 from fsz.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+UNKNOWN = -1
+"""The label of a query whose class is none of its task's ways."""
 
 
 class ImpossibleTaskError(InputError):
@@ -19,7 +25,7 @@ class Draw(NamedTuple):
     support: np.ndarray  # [E, W, S]
     mask: np.ndarray  # [E, W, S], false for padding
     query: np.ndarray  # [E, Q]
-    labels: np.ndarray  # [E, Q], each query's way
+    labels: np.ndarray  # [E, Q], each query's way, or UNKNOWN
 
     def take(self, tasks: slice) -> "Draw":
         return Draw(*(array[tasks] for array in self))
@@ -32,13 +38,26 @@ class Tasks:
     query: Subset
     count: int
     ways: int
+    """The most, if they vary."""
     shots: int | None
     queries: int | None
     """For each class. None, like `shots`, where there is no one number."""
     images_per_task: int
     """Roughly. It sizes the blocks in which tasks are drawn."""
+    varies = False
+    """Tasks differ in their ways or their number of queries, so each is drawn on its own."""
+    has_unknowns = False
+    """Each task has queries labelled `UNKNOWN`. They count in no accuracy, but in the AUROC."""
+    title: str | None = None
+    """Heads its column in a report, in place of "N-way K-shot"."""
+    note: str | None = None
+    """A remark for the result."""
 
     def draw(self, start: int, stop: int) -> Draw:
+        raise NotImplementedError
+
+    def strangeness(self, logits: "Tensor") -> "Tensor":
+        """If it `has_unknowns`: logits `[E, Q, W]` to `[E, Q]`, higher for a likelier unknown."""
         raise NotImplementedError
 
 
@@ -62,6 +81,9 @@ class Protocol:
     """What testing has that training never saw."""
     unit: Literal["episodes", "images"] = "episodes"
     """What intervals and paired tests count."""
+    training: Literal["own", "usual", "none"] = "own"
+    """`own` trains a model on its division. `usual` trains it as the default protocol does, so the
+    two share their models. `none` takes only models that learn nothing from this dataset."""
 
     def divide(self, dataset: Dataset, split: str) -> Division:
         """`split` is `test`, `val` or `all`."""

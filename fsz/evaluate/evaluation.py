@@ -44,13 +44,16 @@ def evaluate(plan: Plan, checkpoint: Checkpoint, evaluator: Evaluator | None = N
         method=history.method,
         label=history.label,
         dataset=dataset.name,
+        trained_on=history.trained_on,
+        tuned=history.tuned,
         split=options.split,
         protocol=plan.protocol_settings.name,
         holds_out=plan.protocol.holds_out,
         unit=plan.protocol.unit,
-        ways=tasks.ways,
+        ways=None if tasks.varies else tasks.ways,
         shots=tasks.shots,
         queries=tasks.queries,
+        task_title=tasks.title,
         episodes=tasks.count,
         within_coarse=options.within_coarse,
         imbalance=options.imbalance,
@@ -72,6 +75,7 @@ def evaluate(plan: Plan, checkpoint: Checkpoint, evaluator: Evaluator | None = N
         run_key=plan.run_key,
         recipe_key=history.recipe_key,
         data_key=dataset.digest,
+        data_place=dataset.place,
         transductive=model.transductive,
         class_names=model.uses_names,
         pretraining=model.backbone.pretraining,
@@ -94,10 +98,14 @@ def evaluate(plan: Plan, checkpoint: Checkpoint, evaluator: Evaluator | None = N
 
 def _notes(plan: Plan, checkpoint: Checkpoint) -> list[str]:
     model, notes = checkpoint.model, plan.dataset.reading.remarks()
+    if (source := plan.division.train.dataset) is not plan.dataset:
+        notes += [f"Training data: {remark}" for remark in source.reading.remarks()]
+    if plan.tasks.note:
+        notes.append(plan.tasks.note)
     if dropped := plan.division.dropped:
         notes.append(f"Left out classes too small for an episode: {listed(dropped, 4)}.")
-    if source := checkpoint.history.schedule_of:
-        notes.append(f"The paper budget of {model.method} is the schedule of {source}.")
+    if paper := checkpoint.history.schedule_of:
+        notes.append(f"The paper budget of {model.method} is the schedule of {paper}.")
     if untrained := model.untrained(checkpoint.history.trained):
         notes.append(f"Never trained: {listed(untrained)}.")
     if pretraining := model.backbone.pretraining:

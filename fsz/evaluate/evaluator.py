@@ -13,6 +13,7 @@ from fsz.errors import FszError
 from fsz.evaluate.bank import Bank, bank_for
 from fsz.evaluate.decision import most_probable
 from fsz.evaluate.gathering import Classes, episodes_of
+from fsz.evaluate.kept_banks import KeptBanks
 from fsz.evaluate.names import name_features
 from fsz.evaluate.scores import Scores
 from fsz.model.model import Model
@@ -28,8 +29,8 @@ _ADAPTATION_BYTES_PER_PIXEL = 2048
 class Evaluator:
     """Scores a model on tasks. Keep it to try other tasks without embedding again."""
 
-    def __init__(self, model: Model, device: torch.device) -> None:
-        self.model, self.device = model.eval(), device
+    def __init__(self, model: Model, device: torch.device, kept: KeptBanks | None = None) -> None:
+        self.model, self.device, self.kept = model.eval(), device, kept
         self.banks: dict[tuple[int, str], Bank] = {}
         self.names: dict[tuple[str, ...], Tensor | None] = {}
         self.portions = Portions(
@@ -41,7 +42,10 @@ class Evaluator:
         store = subset.dataset.store
         key = id(store), subset.digest
         if key not in self.banks:
-            self.banks[key] = bank_for(self.model, store, subset.rows, self.device)
+            if self.kept and self.model.embeds_once:
+                self.banks[key] = self.kept.features(self.model, subset, self.device)
+            else:
+                self.banks[key] = bank_for(self.model, store, subset.rows, self.device)
         return self.banks[key]
 
     def _names(self, subset: Subset) -> Tensor | None:
@@ -56,18 +60,21 @@ class Evaluator:
         block = max(1, _INDICES_PER_BLOCK // tasks.images_per_task)
         if self.device.type != "cpu":
             block *= 8
+        if tasks.varies:
+            block = 1
         with progress.track("Evaluating", tasks.count) as advance:
             for start in range(0, tasks.count, block):
                 draw = tasks.draw(start, min(tasks.count, start + block))
                 own = draw.take(ranks.share(len(draw.query)))
-                ways, confidence = self.predict(tasks, own, lambda n: advance(n * ranks.size()))
-                scores.add(draw, _from_all(ways), _from_all(confidence))
+                answers = self.predict(tasks, own, lambda n: advance(n * ranks.size()))
+                scores.add(draw, *map(_from_all, answers))
         return scores
 
     def predict(
         self, tasks: Tasks, draw: Draw, advance: progress.Advance = lambda count: None
-    ) -> tuple[Tensor, Tensor]:
-        """Each query's predicted way and its probability, `[E, Q]`, still on the device."""
+    ) -> list[Tensor]:
+        """Each query's predicted way and its probability, and its strangeness if the tasks have
+        unknowns. All are `[E, Q]`, and still on the device."""
         head = self.model.head
         if head.fixed_classes or not (head.reads_shots or self.model.adapter):  # spare embedding
             draw = draw._replace(support=draw.support[..., :1], mask=draw.mask[..., :1])
@@ -76,19 +83,23 @@ class Evaluator:
             support.fetch(np.concatenate([draw.support.ravel(), draw.query.ravel()]))
         names = self._names(tasks.support)
         classes = Classes(self.model, tasks.support.taxonomy, names, self.device)
-        ways = torch.empty(draw.query.shape, dtype=torch.int64, device=self.device)
-        confidence = torch.empty(draw.query.shape, device=self.device)
+        kinds = [torch.int64, torch.float32] + [torch.float32] * tasks.has_unknowns
+        answers = [torch.empty(draw.query.shape, dtype=kind, device=self.device) for kind in kinds]
 
-        def decide(rows: slice) -> tuple[Tensor, Tensor]:
-            return self._decide(episodes_of(self.model, draw.take(rows), support, query, classes))
+        def decide(rows: slice) -> list[Tensor]:
+            logits = self._logits(episodes_of(self.model, draw.take(rows), support, query, classes))
+            strangeness = [tasks.strangeness(logits)] if tasks.has_unknowns else []
+            return [*most_probable(logits), *strangeness]
 
+        count = len(draw.query)
         with inference(self.device), seeded(self.device, "evaluation"):
-            for rows, decided in self.portions.of(len(ways), self._batch_size(draw), decide):
-                ways[rows], confidence[rows] = decided
+            for rows, decided in self.portions.of(count, self._batch_size(draw), decide):
+                for answer, part in zip(answers, decided, strict=True):
+                    answer[rows] = part
                 advance(rows.stop - rows.start)
-        return ways, confidence
+        return answers
 
-    def _decide(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
+    def _logits(self, episodes: Episodes) -> Tensor:
         logits = self.model(episodes)
         expected = (*episodes.query.shape[:2], episodes.mask.shape[1])
         if logits.shape != expected:
@@ -96,7 +107,7 @@ class Evaluator:
                 f"The logits have the shape {list(logits.shape)}, not [episodes, queries, ways] = "
                 f"{list(expected)}. Run `fsz plugin check` on the method."
             )
-        return most_probable(logits.float())
+        return logits.float()
 
     def _batch_size(self, draw: Draw) -> int:
         _, ways, shots = draw.support.shape

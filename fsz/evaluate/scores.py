@@ -6,8 +6,9 @@ import numpy as np
 import xxhash
 
 from fsz.data.dataset import Subset
-from fsz.data.protocol import Draw, Tasks
+from fsz.data.protocol import UNKNOWN, Draw, Tasks
 from fsz.evaluate.decision import require_finite
+from fsz.evaluate.detection import detection_figures
 from fsz.evaluate.levels import levels_of
 from fsz.results.result import Levels
 from fsz.results.statistics import image_accuracies
@@ -56,6 +57,8 @@ class Scores:
         self.coarse = support.coarse_ids(())
         self.hash = TasksHash(support, query)
         self.blocks: list[np.ndarray] = []
+        self.sizes: set[int] = set()
+        self.detections: list[dict[str, np.ndarray]] = []
         self.asked = np.zeros(len(query), np.int64)
         self.missed = np.zeros(len(query), np.int64)
         self.shown = np.zeros(len(support), bool)
@@ -63,17 +66,32 @@ class Scores:
         self.overconfidence = np.zeros(CALIBRATION_BINS)
         self.pairs = self.pair_counts = np.zeros(0, np.int64)
 
-    def add(self, draw: Draw, predicted: np.ndarray, confidence: np.ndarray) -> None:
-        """`predicted` ways and their probabilities, both `[E, Q]`."""
+    def add(
+        self,
+        draw: Draw,
+        predicted: np.ndarray,
+        confidence: np.ndarray,
+        strangeness: np.ndarray | None = None,
+    ) -> None:
+        """`predicted` ways, their probabilities, and an open-set task's score: each `[E, Q]`."""
         require_finite(confidence)
         self.hash.add(draw)
         right = predicted == draw.labels
-        self.blocks.append(100 * np.count_nonzero(right, axis=1) / right.shape[1])
+        known = draw.labels != UNKNOWN
+        sizes = np.count_nonzero(known, axis=1)
+        self.sizes.update(sizes.tolist())
+        self.blocks.append(100 * np.count_nonzero(right, axis=1) / sizes)
         self.shown[draw.support] = True
-        self.asked += np.bincount(draw.query.ravel(), minlength=len(self.asked))
-        self.overconfidence += overconfidence_by_bin(confidence.ravel(), right.ravel())
+        counted: slice | np.ndarray = slice(None)  # a mask would copy, and most tasks need none
+        if strangeness is not None:
+            self.detections.append(detection_figures(strangeness, ~known))
+            counted = known.ravel()
+        self.asked += np.bincount(draw.query.ravel()[counted], minlength=len(self.asked))
+        self.overconfidence += overconfidence_by_bin(
+            confidence.ravel()[counted], right.ravel()[counted]
+        )
 
-        wrong = np.flatnonzero(~right)
+        wrong = np.flatnonzero(known & ~right)
         self.missed += np.bincount(draw.query.take(wrong), minlength=len(self.missed))
         first_way = wrong // right.shape[1] * draw.classes.shape[1]
         true = draw.classes.take(first_way + draw.labels.take(wrong))
@@ -95,7 +113,19 @@ class Scores:
 
     @property
     def accuracy(self) -> float:
-        return float(100 - 100 * self.missed.sum() / self.asked.sum())
+        """Each episode counts alike, however many queries it has."""
+        if len(self.sizes) > 1:
+            return float(self.episode_scores.mean())
+        return float(100 - 100 * self.missed.sum() / self.asked.sum())  # with no rounding errors
+
+    @property
+    def detection(self) -> dict[str, np.ndarray]:
+        """Each open-set figure, for each episode."""
+        names = self.detections[0] if self.detections else ()
+        return {name: np.concatenate([each[name] for each in self.detections]) for name in names}
+
+    def mean_detection(self, name: str) -> float | None:
+        return float(self.detection[name].mean()) if self.detections else None
 
     @property
     def calibration_error(self) -> float:
@@ -115,7 +145,7 @@ class Scores:
     def arrays(self) -> dict[str, np.ndarray]:
         """What a run stores."""
         counts = {"asked": self.asked.astype(np.int32), "missed": self.missed.astype(np.int32)}
-        return {"episodes": self.episode_scores, **counts}
+        return {"episodes": self.episode_scores, **counts, **self.detection}
 
     def levels(self) -> Levels | None:
         true, taken = np.divmod(self.pairs, len(self.coarse))

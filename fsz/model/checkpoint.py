@@ -18,7 +18,7 @@ from fsz.model.parts import Context
 from fsz.model.recipe import restored_settings
 from fsz.plugins.registry import Registry
 from fsz.results.migrations import migrated_history
-from fsz.results.result import FORMAT_VERSION, StageRecord
+from fsz.results.result import FORMAT_VERSION, StageRecord, Tuned
 from fsz.results.store import MODEL, holds_a_classifier, load_result, require_known_format
 from fsz.runtime.tensors import DamagedFileError, below, load_tensors, prefixed, tensor_bytes
 from fsz.settings.records import Settings
@@ -36,6 +36,9 @@ class History(BaseModel):
     budget: str
     schedule_of: str | None = None
     train_seed: int
+    tuned: Tuned | None = None
+    dataset: str | None = None
+    """The name of the one that it learnt from. Read `trained_on`."""
     protocol: str
     holds_out: Literal["classes", "images"]
     settings: Settings
@@ -54,6 +57,11 @@ class History(BaseModel):
     """The coarse class of each of `context.classes`, if its head scores those."""
     above: dict[str, tuple[str, ...]] = {}
     """The ancestors of those coarse classes."""
+
+    @property
+    def trained_on(self) -> str | None:
+        """An earlier release stored only the origin, which for a user's data was its name."""
+        return (self.dataset or self.origin) if self.train_classes else None
 
 
 @dataclass(frozen=True)

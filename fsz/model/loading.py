@@ -1,7 +1,7 @@
 """The one way from options to a model, for runs and predictions alike."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -18,7 +18,7 @@ from fsz.model.checkpoint import Checkpoint
 from fsz.model.model import Model
 from fsz.model.parts import Context
 from fsz.model.precision import TRIAL_IMAGES, chosen_precision
-from fsz.model.recipe import method_settings
+from fsz.model.recipe import image_size_of, method_settings
 from fsz.plugins.registry import Registry
 from fsz.runtime.device import choose_device
 from fsz.settings.records import PartSettings, Settings
@@ -47,7 +47,9 @@ class ModelLoader:
         wanted = options
         if as_features(options.dataset) and "backbone" not in options.overrides:
             wanted = replace(options, backbone=registry.default("backbone_for_features"))
-        return cls(options, method_settings(registry, wanted, added), None, device)
+        settings = method_settings(registry, wanted, added)
+        size = options.image_size or image_size_of(registry, options)
+        return cls(replace(options, image_size=size), settings, None, device)
 
     def data_request(self) -> DataRequest:
         """The options' data, read as this model takes it."""
@@ -64,16 +66,33 @@ class ModelLoader:
             # A caller's network may have learnt the features' own units.
             rescale=backbone.identified,
             whole_images=any(getattr(b.target, "whole_images", False) for b in backbone.leaves()),
+            name=options.dataset_name,
         )
 
-    def model(self, store: Store, rows: np.ndarray, train: Subset | None = None) -> Model:
+    def training_request(self) -> DataRequest:
+        """The same for `train_dataset`."""
+        return replace(
+            self.data_request(),
+            dataset=self.options.train_dataset,
+            classes=self.options.train_classes,
+            options=self.settings.train_dataset,
+            name=None,
+        )
+
+    def model(
+        self,
+        store: Store,
+        rows: np.ndarray,
+        train: Subset | None = None,
+        earlier: Iterable[Model] = (),
+    ) -> Model:
         """The checkpoint's, or a new one for these rows of a store and these training classes."""
 
         def some_images() -> Tensor:
             spread = rows[:: math.ceil(len(rows) / TRIAL_IMAGES)]
             return as_input(torch.from_numpy(store.read(spread)))
 
-        return self._ready(self._built(store.input_shape, train), some_images)
+        return self._ready(self._built(store.input_shape, train, earlier), some_images)
 
     def finished(self) -> Checkpoint:
         """The checkpoint, with its model ready for images that are yet to come."""
@@ -88,7 +107,9 @@ class ModelLoader:
         model.settings = model.settings.model_copy(update={"precision": precision})
         return model
 
-    def _built(self, input_shape: tuple[int, ...], train: Subset | None) -> Model:
+    def _built(
+        self, input_shape: tuple[int, ...], train: Subset | None, earlier: Iterable[Model]
+    ) -> Model:
         if self.checkpoint:
             shape = self.checkpoint.model.context.image_shape
             if shape != input_shape:
@@ -102,7 +123,7 @@ class ModelLoader:
             classes, how = tuple(info.name for info in train.classes), train.dataset.augmentation
             context = Context(input_shape, classes, train.coarse_names, augmentation=how)
         method, seed = self.options.method or "", self.options.train_seed
-        return Model(method, self.settings, context, seed)
+        return Model(method, self.settings, context, seed, earlier)
 
 
 def _own_size(backbone: PartSettings) -> int | None:

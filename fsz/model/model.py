@@ -32,14 +32,32 @@ _CPU = torch.device("cpu")
 
 
 class Model(nn.Module):
-    def __init__(self, method: str, settings: Settings, context: Context, seed: int = 0) -> None:
+    def __init__(
+        self,
+        method: str,
+        settings: Settings,
+        context: Context,
+        seed: int = 0,
+        earlier: Iterable["Model"] = (),
+    ) -> None:
+        """It shares a frozen backbone with one of the `earlier` models that has the same."""
         super().__init__()
         self.method, self.settings, self.context = method, settings, context
         self.mixed_precision = False
 
-        self.backbone = self._part("backbone", Backbone, seed)
-        with seeded(_CPU, seed):  # a lazy layer draws its weights at its first input
-            self.context = measured(context, self.backbone, settings.backbone.name)
+        self.backbone_key = settings.backbone, context.for_the_backbone(), seed
+        lender = next(
+            (m for m in earlier if m.frozen and m.backbone_key == self.backbone_key), None
+        )
+        self.backbone: Backbone = (
+            lender.backbone if lender else self._part("backbone", Backbone, seed)
+        )
+        if lender:
+            self.context = lender.measured_context
+        else:
+            with seeded(_CPU, seed):  # a lazy layer draws its weights at its first input
+                self.context = measured(context, self.backbone, settings.backbone.name)
+        self.measured_context: Context = self.context
         self._build_the_rest(seed)
         if self.needs_maps and self.context.map_shape:
             # Other parts then get pooled maps, which need not be as long as the vectors.

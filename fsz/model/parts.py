@@ -43,6 +43,10 @@ class Context:
     vector_pieces: Pieces = ()
     """As `Backbone.vector_pieces`. The lengths add up to `dim`."""
 
+    def for_the_backbone(self) -> Self:
+        """Without what is measured from the backbone."""
+        return replace(self, map_shape=(), dim=0, vector_pieces=())
+
 
 class Tree(NamedTuple):
     """The ancestors of each coarse index. `tree.ancestors[task.coarse]` is `[E, W, L]`."""
@@ -239,6 +243,8 @@ class Head(Part):
 
     fixed_classes: bool = False
     """It scores the training classes, in their order, and cannot take new ones."""
+    most_ways: int | None = None
+    """If it cannot take any number."""
     needs_shots: bool = True
     """If false, and if it gets names, it also takes tasks with S = 0."""
     reads_shots: bool = True

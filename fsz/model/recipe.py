@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from fsz.errors import InputError, unknown
+from fsz.errors import InputError, flag, unknown
 from fsz.model.parts import Part
 from fsz.plugins.registry import Registry
+from fsz.results.result import Tuned
 from fsz.settings.options import checked, refuse_lost_object, resolve_options
-from fsz.settings.records import PartSettings, Settings, StageSettings
+from fsz.settings.records import NOT_PARTS, PartSettings, Settings, StageSettings
 from fsz.settings.request import DEFAULT_SHOTS, DEFAULT_WAYS, RunOptions
 from fsz.settings.tables import Table, as_table, dotted, name_of, nested, overlay
 
@@ -22,9 +23,11 @@ _KIND_OF_SINGLE = {
     "adapter": "adapters",
 }
 _LISTS = ("transforms", "wrappers", "stages")
-_NOT_PARTS = ("dataset", "protocol")
-_NOT_SETTINGS = ("summary", "citation", "published", "measured", "extends", "quick", "paper", "on")
-_SCHEDULE_OF = "schedule_of"
+_ABOUT_THE_ROW = ("summary", "citation", "published", "measured", "search", "extends")
+_NOT_SETTINGS = (*_ABOUT_THE_ROW, "quick", "paper", "on")
+INHERITED = "inherited"
+"""As a row's `on`: it starts from what its parent is on each dataset."""
+_SCHEDULE_OF, _IMAGE_SIZE = "schedule_of", "image_size"
 
 
 def method_settings(
@@ -34,9 +37,9 @@ def method_settings(
 
     `added` is a wrapper with its options, for a method that has neither it nor an adapter.
     """
-    base, *added_wrappers = _split_name(registry, options.method or "")
+    base, *added_wrappers = split_method(registry, options.method or "")
     table = _filled_in(_method_table(registry, base, options), options)
-    table.pop(_SCHEDULE_OF, None)
+    table = {key: value for key, value in table.items() if key not in (_SCHEDULE_OF, _IMAGE_SIZE)}
     for wrapper in added_wrappers:
         if wrapper in _names(table, "wrappers"):
             raise InputError(f"{base} already has the wrapper '{wrapper}'. Leave out +{wrapper}.")
@@ -53,19 +56,44 @@ def method_settings(
 
 def schedule_of(registry: Registry, options: RunOptions) -> str | None:
     """Whose training schedule the method's rows name under these options."""
-    base = _split_name(registry, options.method or "")[0]
+    base = split_method(registry, options.method or "")[0]
     return _method_table(registry, base, options).get(_SCHEDULE_OF)
 
 
+def image_size_of(registry: Registry, options: RunOptions) -> int | None:
+    """The size that the method's rows ask for, if any."""
+    base = split_method(registry, options.method or "")[0]
+    size = _method_table(registry, base, options).get(_IMAGE_SIZE)
+    return RunOptions.parse({"image_size": size}).image_size
+
+
+def tuning_of(registry: Registry, method: str) -> Tuned | None:
+    """The searches that chose the options of a method, and of those that it extends."""
+    rows = _lineage(registry, split_method(registry, method)[0])
+    tables = [row["search"] for row in rows if "search" in row]
+    searches = checked(f"methods.{method}.search", tables, list[Tuned])
+    if not searches:
+        return None
+    datasets = {name: key for search in searches for name, key in search.datasets.items()}
+    return Tuned(tried=sum(search.tried for search in searches), datasets=datasets)
+
+
 def _method_table(registry: Registry, method: str, options: RunOptions) -> Table:
-    rows = _lineage(registry, method)
-    layers = [layer for row in rows for layer in _layers(registry, method, row, options)]
     table = {key: registry.default(key) for key in ("backbone", "prototypes")}
-    for layer in (*layers, _for_the_dataset(registry, method, options)):
+    for layer in _all_layers(registry, method, options):
         table = _laid_over(table, layer)
         if _SCHEDULE_OF not in layer and layer.keys() & {"stages", *_names(table, "stages")}:
             table.pop(_SCHEDULE_OF, None)  # the schedule is no longer the one that was named
     return table
+
+
+def _all_layers(registry: Registry, method: str, options: RunOptions) -> list[Table]:
+    rows = _lineage(registry, method)
+    if len(rows) > 1 and rows[-1].get("on") == INHERITED:
+        inherited = _all_layers(registry, rows[-1]["extends"], options)
+        return inherited + _layers(registry, method, rows[-1], options)
+    layers = [layer for row in rows for layer in _layers(registry, method, row, options)]
+    return [*layers, _for_the_dataset(registry, method, options)]
 
 
 def restored_settings(
@@ -87,7 +115,7 @@ def _with_wrapper(table: Table, wrapper: Table | None) -> Table:
     return table | {"wrappers": [*names, wrapper["name"]], wrapper["name"]: options}
 
 
-def _split_name(registry: Registry, method: str) -> list[str]:
+def split_method(registry: Registry, method: str) -> list[str]:
     """`NAME+WRAPPER` in pieces. A name may end in plus signs of its own."""
     return [method] if method in registry.names("methods") else re.split(r"\+(?=\w)", method)
 
@@ -109,7 +137,9 @@ def _layers(registry: Registry, method: str, row: Table, options: RunOptions) ->
     def below(parent: Table, name: str) -> Table:
         return checked(f"methods.{method}.{name}", parent.get(name, {}), Table)
 
-    protocol = options.protocol or registry.default("protocol")
+    protocol = registry.default("protocol")
+    if options.protocol and not options.crosses_domains:
+        protocol = options.protocol
     stages = _names(row, "stages")  # a stage may bear a protocol's name
     protocols = [name for name in registry.names("protocols") if name not in stages]
     layers = [row, below(row, options.budget)]
@@ -120,13 +150,22 @@ def _layers(registry: Registry, method: str, row: Table, options: RunOptions) ->
 
 
 def _for_the_dataset(registry: Registry, method: str, options: RunOptions) -> Table:
-    """The row's table `on.DATASET.BUDGET`, for the usual protocol. It is not inherited."""
-    dataset = registry.default("dataset") if options.dataset is None else options.dataset
-    if not isinstance(dataset, str) or options.protocol not in (None, registry.default("protocol")):
+    """The row's table `on.DATASET.BUDGET`, for the usual training."""
+    dataset = options.train_dataset if options.crosses_domains else options.dataset
+    if dataset is None:
+        dataset = registry.default("dataset")
+    if not (isinstance(dataset, str) and trains_as_usual(registry, options)):
         return {}
     tables = registry.find("methods", method).target.get("on", {})
     tables = checked(f"methods.{method}.on", tables, dict[str, dict[str, Table]])
     return nested(tables.get(dataset, {}).get(options.budget, {}))
+
+
+def trains_as_usual(registry: Registry, options: RunOptions) -> bool:
+    """Whether a model trains as under the default protocol, whichever one tests it."""
+    if options.crosses_domains or options.protocol in (None, registry.default("protocol")):
+        return True
+    return registry.load("protocols", options.protocol or "").training == "usual"
 
 
 def _laid_over(table: Table, layer: Table) -> Table:
@@ -180,12 +219,13 @@ class _Resolver:
             wrappers=self._listed("wrappers"),
             stages={name: self._stage(name) for name in _names(self.table, "stages")},
             dataset=as_table(self.table.get("dataset")),
+            train_dataset=as_table(self.table.get("train_dataset")),
             protocol=as_table(self.table.get("protocol")),
         )
 
     def _refuse_unknown_keys(self) -> None:
         members = [name for key in _LISTS for name in _names(self.table, key)]
-        known = [*_KIND_OF_SINGLE, *members, *_NOT_PARTS]
+        known = [*_KIND_OF_SINGLE, *members, *NOT_PARTS]
         for key, value in self.table.items():
             options = [name for name in as_table(value) if name != "name"]
             # A row may hold options for a wrapper that only NAME+WRAPPER adds.
@@ -197,9 +237,9 @@ class _Resolver:
             if not options:
                 raise unknown("option", key, [*others, *_LISTS])
             raise unknown("option", f"{key}.{options[0]}", [f"{o}.{options[0]}" for o in others])
-        for key in _NOT_PARTS:
+        for key in NOT_PARTS:
             if key in dotted(self.table):
-                raise InputError(f"--set takes {key}.OPTION. Name the {key} with --{key}.")
+                raise InputError(f"--set takes {key}.OPTION. Name it with {flag(key)}.")
 
     def _single(self, key: str) -> PartSettings | None:
         table = as_table(self.table.get(key))

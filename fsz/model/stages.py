@@ -26,7 +26,8 @@ def stages_of(model: Model, seed: int) -> list[Stage]:
             continue
         trained = model
         if settings.head:
-            trained = Model(model.method, model.settings.of_stage(name), model.context, seed)
+            own = model.settings.of_stage(name)
+            trained = Model(model.method, own, model.context, seed, earlier=[model])
         learner.check(trained)
         if learner.compile and not trained.embeds_once:
             raise InputError(

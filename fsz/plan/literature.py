@@ -17,7 +17,7 @@ def published(
     other_parts = options.overrides.keys() - settings.stages.keys()
     other_tasks = options.within_coarse or options.imbalance or division.dropped
     other_protocol = options.protocol not in (None, registry.default("protocol"))
-    other_data = options.image_size or options.split != "test"
+    other_data = options.image_size or options.split != "test" or options.crosses_domains
     wrapped = options.method not in registry.names("methods")
     if other_parts or other_tasks or other_protocol or other_data or wrapped:
         return None

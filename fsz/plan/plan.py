@@ -8,7 +8,7 @@ from fsz.data.dataset import Dataset
 from fsz.data.protocol import Division, Protocol, Tasks
 from fsz.model.checkpoint import Checkpoint
 from fsz.model.model import Model
-from fsz.results.result import Published
+from fsz.results.result import Published, Tuned
 from fsz.settings.records import PartSettings
 from fsz.settings.request import RunOptions
 
@@ -24,7 +24,10 @@ class Plan:
     protocol: Protocol
     protocol_settings: PartSettings
     """Its name, and those of its options that are not the run's own."""
+    training_protocol: Protocol
+    training_protocol_name: str
     division: Division
+    """Its `train` and `val` may be of another dataset."""
     tasks: Tasks
     paired_tasks: Tasks | None
     """Those of a model that trains, where this one has its validation images as shots too."""
@@ -42,6 +45,7 @@ class Plan:
     model_key: str
     run_key: str
     published: Published | None
+    tuned: Tuned | None
     schedule_of: str | None
     """The paper whose training schedule it follows, if any."""
     versions: dict[str, str]

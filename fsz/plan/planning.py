@@ -2,80 +2,108 @@
 
 import os
 import platform
+import re
 import time
+from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from fsz.data.dataset import Dataset
-from fsz.data.loading import DataRequest, load_dataset
 from fsz.data.protocol import Division, Protocol, Tasks
-from fsz.errors import InputError
-from fsz.model.checkpoint import Checkpoint
+from fsz.errors import InputError, flag
 from fsz.model.identity import parts_digest, settings_digest
 from fsz.model.loading import ModelLoader
 from fsz.model.model import Model
-from fsz.model.recipe import schedule_of
+from fsz.model.recipe import schedule_of, trains_as_usual, tuning_of
 from fsz.model.stages import stages_of
+from fsz.plan.advice import working_remedies
+from fsz.plan.leaks import refuse_leaks
 from fsz.plan.literature import published
 from fsz.plan.plan import Plan
-from fsz.plan.refusals import refuse_misfits, refuse_seen
+from fsz.plan.refusals import refuse_misfits
+from fsz.plan.shared import Shared
 from fsz.plugins.registry import Registry
-from fsz.results.store import MODEL, RESULT
 from fsz.runtime import ranks
 from fsz.runtime.files import digest
 from fsz.runtime.tensors import tensor_digest
 from fsz.settings.options import construct, parameters_of, resolve_options
-from fsz.settings.records import PartSettings, Settings
-from fsz.settings.request import TASK_OPTIONS, RunOptions, flag
+from fsz.settings.records import PartSettings
+from fsz.settings.request import TASK_OPTIONS, RunOptions
+from fsz.settings.tables import Table
 
-Loaded = list[tuple[DataRequest, Dataset]]
 _PACKAGES = ("fsz", "torch", "numpy", "pillow", "timm")
 
 
 def make_plan(
-    options: RunOptions, registry: Registry, loaded: Loaded | None = None, steps_code: str = ""
+    options: RunOptions, registry: Registry, shared: Shared | None = None, steps_code: str = ""
 ) -> Plan:
-    """`loaded` lets plans share datasets. `steps_code` identifies what will carry this one out."""
+    """`steps_code` identifies what will carry the plan out."""
+    shared = shared or Shared()
+
+    def attempt(changed: RunOptions) -> Plan:
+        if changed.backbone is not options.backbone:  # advice is not worth a download
+            changed = replace(changed, backbone=registry.default("backbone_for_features"))
+        return _planned(changed, registry, shared, steps_code)
+
+    try:
+        return _planned(options, registry, shared, steps_code)
+    except InputError as error:
+        error.remedies = working_remedies(error, options, attempt)
+        raise
+
+
+def _planned(options: RunOptions, registry: Registry, shared: Shared, steps_code: str) -> Plan:
     loader = ModelLoader.of(options, registry)
     checkpoint = loader.checkpoint
-    protocol_settings = _protocol_settings(options, loader.settings, registry)
-    protocol: Protocol = construct(protocol_settings.target, protocol_settings.options, None)
+    protocol, protocol_settings = _protocol(options, loader.settings.protocol, registry)
 
     started = time.perf_counter()
-    dataset = _dataset(loader.data_request(), registry, [] if loaded is None else loaded)
+    source, dataset = _datasets(loader, registry, shared)
     data_seconds = time.perf_counter() - started
     division = protocol.divide(dataset, options.split)
     tasks = protocol.tasks(division, options.seed)
+    training_protocol, training_settings = protocol, protocol_settings
+    if trains_as_usual(registry, options):
+        training_protocol, training_settings = _protocol(RunOptions(), {}, registry)
+        division = division._replace(train=source.split("train"), val=source.split("val"))
 
-    model = loader.model(dataset.store, dataset.rows, division.train)
+    model = loader.model(source.store, source.rows, division.train, shared.lenders)
     learns = not checkpoint and _settle_learning(model, division, options, loader.device)
+    if options.crosses_domains and not learns:  # the other dataset then plays no part
+        alone = replace(options, train_dataset=None, train_classes=None)
+        return _planned(alone, registry, shared, steps_code)
+    if not checkpoint:
+        shared.remember(model)
     paired_tasks = None
     if not (learns or (checkpoint and checkpoint.history.train_classes)):
         whole = protocol.divide_without_training(dataset, options.split)
-        if len(whole.train) != len(division.train):
+        if training_protocol is protocol and len(whole.train) != len(division.train):
             division, paired_tasks, tasks = whole, tasks, protocol.tasks(whole, options.seed)
     label = options.label_from(checkpoint.history.label if checkpoint else None)
-    own_options = {k: v for k, v in protocol_settings.options.items() if k not in TASK_OPTIONS}
-    protocol_for_training = protocol_settings.model_copy(update={"options": own_options})
+    tuned = checkpoint.history.tuned if checkpoint else tuning_of(registry, options.method or "")
 
-    data_key = _data_key(division, protocol_for_training, loader.device)
+    data_key = _data_key(division, _without_run_options(training_settings), loader.device)
     if model.uses_names:
-        data_key = digest(data_key, dataset.texts)
+        data_key = digest(data_key, source.texts)
     recipe_key = digest(settings_digest(model.settings) or _unique(), data_key, steps_code)
     model_key = digest(recipe_key, tensor_digest(model.state_dict()), options.train_seed)
     tasks_key = _tasks_key(tasks, protocol_settings, options.seed)
+    if model.uses_names:
+        tasks_key = digest(tasks_key, dataset.texts)
+    shown = label, source.name, tuned, options.budget, options.thumbnails
     plan = Plan(
         options=options,
         label=label,
         device=loader.device,
         dataset=dataset,
         data_seconds=data_seconds,
-        protocol_settings=protocol_for_training,
         protocol=protocol,
+        protocol_settings=_without_run_options(protocol_settings),
+        training_protocol=training_protocol,
+        training_protocol_name=training_settings.name,
         division=division,
         tasks=tasks,
         paired_tasks=paired_tasks,
@@ -85,17 +113,35 @@ def make_plan(
         data_key=data_key,
         recipe_key=recipe_key,
         model_key=model_key,
-        run_key=digest(model_key, tasks_key, label, options.budget, options.thumbnails),
+        run_key=digest(model_key, tasks_key, shown),
         published=published(options, model.settings, division, tasks, registry) if learns else None,
+        tuned=tuned,
         schedule_of=schedule_of(registry, options) if learns else None,
         versions=_versions(registry),
     )
     refuse_misfits(plan, registry)
-    if checkpoint:
-        refuse_seen(checkpoint, division.test, protocol)
-    if lender := _run_that_lent_weights(model.settings, registry):
-        refuse_seen(lender, division.test, protocol)
+    refuse_leaks(plan, registry)
     return plan
+
+
+def _datasets(loader: ModelLoader, registry: Registry, shared: Shared) -> tuple[Dataset, Dataset]:
+    """The one that trains, and the one that tests, which is read as the first is."""
+    request = loader.data_request()
+    if not loader.options.crosses_domains:
+        dataset = shared.dataset(request, registry)
+        return dataset, dataset
+    try:
+        source = shared.dataset(loader.training_request(), registry)
+    except InputError as error:  # its advice names the options of --dataset
+        advice = re.sub(r"(?<![\w/.'-])dataset\.(?=\w)", "train_dataset.", str(error))
+        raise InputError(advice.replace("--classes", "--train-classes")) from None
+    dataset = shared.dataset(replace(request, preprocessing=source.preprocessing), registry)
+    if dataset.input_shape != source.input_shape:
+        raise InputError(
+            f"{source.name} has inputs of the shape {list(source.input_shape)}, and {dataset.name} "
+            f"of {list(dataset.input_shape)}. Train and test on features of one network."
+        )
+    return source, dataset
 
 
 def _settle_learning(
@@ -107,7 +153,8 @@ def _settle_learning(
         return bool(stages_of(model, options.train_seed) or model.declaring("fitted"))
 
     coarse = model.context.coarse
-    tests_them = np.isin(division.test.class_ids, division.train.class_ids).any()
+    train, test = division.train, division.test
+    tests_them = test.dataset is train.dataset and np.isin(test.class_ids, train.class_ids).any()
     if model.declaring("teaches_itself") and ((model.frozen and tests_them) or not learns()):
         model.rebuild_for((), options.train_seed, device)
         if learns():
@@ -115,34 +162,25 @@ def _settle_learning(
     return learns()
 
 
-def _run_that_lent_weights(settings: Settings, registry: Registry) -> Checkpoint | None:
-    """If an option of the backbone names the weights of a finished run."""
-    for value in (v for member in settings.backbone.leaves() for v in member.options.values()):
-        is_model = isinstance(value, Path) and value.name == MODEL
-        if is_model and (value.expanduser().parent / RESULT).is_file():
-            return Checkpoint.open(value.parent, registry, RunOptions())
-    return None
-
-
-def _protocol_settings(options: RunOptions, settings: Settings, registry: Registry) -> PartSettings:
+def _protocol(
+    options: RunOptions, own_options: Table, registry: Registry
+) -> tuple[Protocol, PartSettings]:
     """The protocol gets those of the run's options that it has parameters for."""
     name = options.protocol or registry.default("protocol")
     target = registry.load("protocols", name)
     taken = [option for option in TASK_OPTIONS if option in parameters_of(target)]
     options.refuse([o for o in TASK_OPTIONS if o not in taken], f"--protocol {name}")
-    if doubled := settings.protocol.keys() & taken:
+    if doubled := own_options.keys() & taken:
         raise InputError(f"protocol.{min(doubled)} is the run's {flag(min(doubled))}. Pass that.")
     given = {o: getattr(options, o) for o in taken if getattr(options, o) is not None}
-    resolved = resolve_options(target, given | settings.protocol, "protocol")
-    return PartSettings(name=name, options=resolved, target=target)
+    resolved = resolve_options(target, given | own_options, "protocol")
+    settings = PartSettings(name=name, options=resolved, target=target)
+    return construct(target, resolved, None), settings
 
 
-def _dataset(request: DataRequest, registry: Registry, loaded: Loaded) -> Dataset:
-    for known, dataset in loaded:
-        if known.asks_the_same_as(request):
-            return dataset
-    loaded.append((request, load_dataset(request, registry)))
-    return loaded[-1][1]
+def _without_run_options(protocol: PartSettings) -> PartSettings:
+    own = {key: value for key, value in protocol.options.items() if key not in TASK_OPTIONS}
+    return protocol.model_copy(update={"options": own})
 
 
 def _data_key(division: Division, protocol: PartSettings, device: torch.device) -> str:
@@ -167,7 +205,7 @@ def _tasks_key(tasks: Tasks, protocol: PartSettings, seed: int) -> str:
         tasks.support.digest,
         tasks.query.digest,
     )
-    return digest(images, protocol.model_dump(mode="json")["options"] | shape, tasks.count, seed)
+    return digest(images, parts_digest([protocol]) or _unique(), shape, tasks.count, seed)
 
 
 def _unique() -> str:

@@ -86,6 +86,12 @@ def fsz_protocols() -> Iterable[Entry]:
 
 
 @hookspec
+def fsz_trackers() -> Iterable[Entry]:
+    """Subclasses of `fsz.Tracker`: they get a run's learning curves as it trains."""
+    return ()
+
+
+@hookspec
 def fsz_figures() -> Iterable[Entry]:
     """Subclasses of `fsz.Figure`: a picture in the report, drawn from a stored run."""
     return ()

@@ -22,6 +22,7 @@ from fsz.plugins import hookspecs
 from fsz.plugins.hookspecs import API_VERSION, KINDS, Entry
 
 LISTS = ("methods", *KINDS)
+Rows = dict[str, dict[str, Any]]
 
 
 @dataclass
@@ -41,7 +42,8 @@ class Plugin:
 class Registry:
     """Every installed plugin, and those in `files`: Python files and `registry.toml` files."""
 
-    def __init__(self, files: Iterable[str | Path] = ()) -> None:
+    def __init__(self, files: Iterable[str | Path] = (), rows: Rows | None = None) -> None:
+        """`rows` are further methods, which no file holds."""
         self.plugins: list[Plugin] = []
         self._entries: dict[str, dict[str, list[Entry]]] = defaultdict(dict)
         for point in sorted(entry_points(group="fsz"), key=lambda point: point.value):
@@ -50,6 +52,8 @@ class Registry:
             self._add(plugin, point.load, _registry_file(point.module))
         for file in dict.fromkeys(Path(file).expanduser().resolve() for file in files):
             self._add_file(file)
+        for name, row in (rows or {}).items():
+            self._enter("methods", Entry(name, "", row))
 
     def _add_file(self, file: Path) -> None:
         if not file.is_file():

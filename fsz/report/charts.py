@@ -1,6 +1,5 @@
 """The charts that every report has."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,10 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 
-from fsz.results.comparison import Column, Section
+from fsz.report.wrapping import wrapped
+from fsz.results.comparison import Cell, Column, Section
 from fsz.results.statistics import ALPHA
 
-_MOST_METHODS, _MOST_DIFFERENCES = 10, 40
+_MOST_METHODS, _MOST_DIFFERENCES = 10, 50
+_LINE = 30
 _MARKERS = "osD^vPX<>*"
 
 
@@ -27,7 +28,7 @@ class Chart(NamedTuple):
 def fullest(section: Section) -> Column:
     """The column with the most methods, and of those the hardest."""
     return max(
-        section.columns, key=lambda c: (len(c.cells), c.example.ways, -(c.example.shots or 0))
+        section.columns, key=lambda c: (len(c.cells), c.example.ways or 0, -(c.example.shots or 0))
     )
 
 
@@ -53,23 +54,26 @@ class Charts:
                 yield Chart(
                     f"Accuracy against {varied}", caption, partial(self._lines, varied, found)
                 )
-        if count := sum(bool(cell.versus_baseline) for *_, cell in self.section.cells()):
-            caption = "95% intervals. A filled mark is significant after Holm's correction."
-            if count > _MOST_DIFFERENCES:
-                caption += f" The first {_MOST_DIFFERENCES} of {count}."
-            yield Chart(f"Differences from {self.section.baseline}", caption, self._forest)
         caption = f"{self.main.title}. Time is training plus evaluation.{some}"
         yield Chart("Accuracy against time", caption, self._time)
         if any(cell.runs[0].stages for cell in self.main.cells.values()):
             caption = f"The first seed; stages follow each other. Losses differ in kind.{some}"
             yield Chart("Learning curves", caption, self._curves)
+        if paired := [each for each in self.section.cells() if each[2].versus_baseline]:
+            caption = "95% intervals. A filled mark is significant after Holm's correction."
+            if len(paired) > _MOST_DIFFERENCES:
+                paired = [each for each in paired if each[1] is self.main] or paired
+                paired = sorted(paired, key=lambda each: -each[2].accuracy)[:_MOST_DIFFERENCES]
+                caption += " The table has the rest."
+            draw = partial(self._forest, paired)
+            yield Chart(f"Differences from {self.section.baseline}", caption, draw)
 
     def _series(self, varied: str, fixed: str) -> list[Column]:
         """The longest run of columns that differ in `varied` and agree in `fixed`."""
         by_shape: dict[tuple[int, int], Column] = {}
         for column in sorted(self.section.columns, key=lambda c: len(c.cells)):
             run = column.example
-            if run.shots and not (run.imbalance or run.within_coarse):
+            if run.shots and run.ways and not (run.imbalance or run.within_coarse):
                 by_shape[getattr(run, fixed), getattr(run, varied)] = column
         if not by_shape:
             return []
@@ -77,8 +81,7 @@ class Charts:
         return [by_shape[key] for key in sorted(by_shape) if key[0] == value and count > 1]
 
     def _name(self, row: str) -> str:
-        name = textwrap.fill(row, 30, max_lines=3, placeholder="…")
-        return f"{name} ({self.marks[row]})" if self.marks.get(row) else name
+        return wrapped(f"{row} ({self.marks[row]})" if self.marks.get(row) else row, _LINE)
 
     def _legend(self, canvas: Canvas, rows: list[str]) -> None:
         handles = [Line2D([], [], **self.styles[row]) for row in rows]
@@ -86,7 +89,8 @@ class Charts:
         # Set afterwards, since matplotlib hides a label that starts with an underscore.
         for text, row in zip(legend.get_texts(), rows, strict=True):
             text.set_text(self._name(row))
-        canvas.set_figheight(canvas.get_figheight() + 0.13 * len(rows))
+        lines = sum(text.get_text().count("\n") + 1 for text in legend.get_texts())
+        canvas.set_figheight(canvas.get_figheight() + 0.05 * len(rows) + 0.08 * lines)
 
     def _main_rows(self) -> list[str]:
         return [row for row in self.styles if row in self.main.cells]
@@ -104,28 +108,36 @@ class Charts:
         )
         self._legend(canvas, rows)
 
-    def _forest(self, canvas: Canvas) -> None:
-        axes, labels = canvas.subplots(), list[str]()
-        cells = [each for each in self.section.cells() if each[2].versus_baseline]
+    def _forest(self, cells: list[tuple[str, Column, Cell]], canvas: Canvas) -> None:
+        axes = canvas.subplots()
+        ticks: list[tuple[float, str, str]] = []
+        lines = 0
+
+        def next_tick(label: str, weight: str) -> float:
+            """Each gets as much room as its label has lines."""
+            nonlocal lines
+            height = label.count("\n") + 1
+            ticks.append((lines + height / 2, label, weight))
+            lines += height
+            return ticks[-1][0]
+
         previous = None
-        for row, column, cell in cells[:_MOST_DIFFERENCES]:
+        for row, column, cell in cells:
             if column is not previous:
-                labels.append(column.title)
+                next_tick(wrapped(column.title, _LINE), "bold")
                 previous = column
-            found = cell.versus_baseline
+            found, place = cell.versus_baseline, next_tick(self._name(row), "normal")
             assert found
             colour = self.styles.get(row, {}).get("color", "grey")
             fill = colour if found.p < ALPHA else "white"
-            axes.errorbar(found.mean, len(labels), xerr=found.ci95, fmt="o", color=colour, mfc=fill)
-            labels.append(self._name(row))
+            axes.errorbar(found.mean, place, xerr=found.ci95, fmt="o", color=colour, mfc=fill)
         axes.axvline(0, color="black", linewidth=0.8)
-        axes.set_yticks(range(len(labels)), labels)
-        titles = {column.title for column in self.section.columns}
-        for label in axes.get_yticklabels():
-            label.set_fontweight("bold" if label.get_text() in titles else "normal")
-        axes.set(xlabel="Difference (points)", ylim=(len(labels) - 0.5, -0.5))
-        lines = max(label.count("\n") for label in labels) + 1
-        canvas.set_figheight(0.9 + 0.2 * lines * len(labels))
+        places, labels, weights = zip(*ticks, strict=True)
+        axes.set_yticks(places, labels)
+        for label, weight in zip(axes.get_yticklabels(), weights, strict=True):
+            label.set_fontweight(weight)
+        axes.set(xlabel="Difference (points)", ylim=(lines, 0))
+        canvas.set_figheight(0.9 + 0.2 * lines)
 
     def _time(self, canvas: Canvas) -> None:
         axes = canvas.subplots()

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,11 @@ from PIL import Image
 from fsz.errors import InputError
 from fsz.plugins.registry import Registry
 from fsz.report.charts import Chart, Charts, fullest
+from fsz.report.contents import Contents
 from fsz.report.figure import Figure
 from fsz.report.pages import data_uri, picture_uri, rendered
 from fsz.report.tables import notes_of, tables_of
+from fsz.report.wrapping import pieces
 from fsz.results.comparison import Section
 from fsz.results.result import Result
 
@@ -94,8 +96,8 @@ def _plugin_figures(
             notes.append(f"The figure '{kind}' could not be drawn: {cause}")
 
 
-def html(title: str, sections: Sequence[Section], registry: Registry, thumbnails: bool) -> str:
-    views = []
+def html(contents: Contents, registry: Registry, thumbnails: bool) -> str:
+    sections, views = contents.sections, []
     for section in sections:
         notes = notes_of(section)
         figures = [
@@ -113,4 +115,12 @@ def html(title: str, sections: Sequence[Section], registry: Registry, thumbnails
         )
     runs = [run for section in sections for *_, cell in section.cells() for run in cell.runs]
     versions = sorted({f"{p} {run.versions[p]}" for run in runs for p in ("fsz", "torch")})
-    return rendered("page.html", title=title, sections=views, runs=len(runs), versions=versions)
+    return rendered(
+        "page.html",
+        title=contents.title,
+        opening=contents.opening,
+        sections=views,
+        runs=len(runs),
+        versions=versions,
+        pieces=pieces,
+    )

@@ -1,6 +1,7 @@
 """A section's tables as plain text cells, which every format then renders."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from fsz.results.comparison import Cell, Column, Section
 from fsz.results.metrics import METRICS
+from fsz.results.naming import without
 from fsz.results.result import Levels, Result
 from fsz.results.statistics import ALPHA
 
@@ -27,9 +29,22 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[Text]]
     """The first cell names the row, and the others hold figures."""
+    groups: Sequence[str] = ()
+    """If any, a title above each of `header`. Equal neighbours share theirs."""
+    detail: bool = False
+    """Few readers want it, so the terminal leaves it out and a page folds it."""
+
+    @property
+    def flat_header(self) -> list[str]:
+        pairs = zip(self.groups or [""] * len(self.header), self.header, strict=True)
+        return [", ".join(filter(None, pair)) for pair in pairs]
+
+    @property
+    def spans(self) -> list[tuple[str, int]]:
+        return [(title, len(list(same))) for title, same in groupby(self.groups)]
 
 
-def _distinct(values: Iterable[str]) -> str:
+def distinct(values: Iterable[str]) -> str:
     return " or ".join(dict.fromkeys(values))
 
 
@@ -39,7 +54,13 @@ def setting(run: Result) -> str:
     facts = (
         f"{run.settings.backbone.name}{f' at {run.image_size} px' if run.image_size else ''}",
         run.pretraining and f"pretrained on {run.pretraining}",
-        f"{run.budget}, {steps} steps" if steps else "no training",
+        run.trained_on and f"trained on {run.trained_on}",
+        f"{run.budget}, {steps} steps"
+        if steps
+        else "no steps"
+        if run.trained_on
+        else "no training",
+        f"best of {run.tried} settings on {' and '.join(run.tuned.datasets)}" if run.tuned else "",
         run.marks,
     )
     return ", ".join(filter(None, facts))
@@ -61,27 +82,52 @@ def _by_row(section: Section, text: Callable[[Cell], Text], rows: list[str]) -> 
     ]
 
 
+def accuracy_text(cell: Cell) -> Text:
+    return Text(f"{cell.accuracy:.2f} ± {cell.interval:.2f}{TIE * cell.tied}", bold=cell.best)
+
+
+def auroc_text(cell: Cell) -> Text:
+    mean, interval = cell.auroc or (None, None)
+    return Text(ABSENT if mean is None else f"{mean:.2f}{f' ± {interval:.2f}' if interval else ''}")
+
+
+def what_all_share(section: Section) -> str:
+    return f" Every row has {', '.join(section.shared)}." if section.shared else ""
+
+
 def accuracy_table(section: Section) -> Table:
     def text(cell: Cell) -> Text:
         spread, published = cell.seed_spread, cell.runs[0].published
         below = [] if spread is None else [f"sd {spread:.2f} over {len(cell.runs)} seeds"]
         below += [f"published {published.accuracy:.2f}"] if published else []
-        figure = f"{cell.accuracy:.2f} ± {cell.interval:.2f}{TIE * cell.tied}"
-        return Text(figure, "; ".join(below), cell.best)
+        return accuracy_text(cell)._replace(below="; ".join(below))
 
     rows = _by_row(section, text, section.rows)
     for name, row in zip(section.rows, rows, strict=True):
         own = [column.cells[name].runs[0] for column in section.columns if name in column.cells]
-        row[0] = Text(name, _distinct(map(setting, own)) + _unlike_the_published(own))
+        row[0] = Text(name, distinct(map(setting, own)) + _unlike_the_published(own))
     runs = [run for *_, cell in section.cells() for run in cell.runs]
-    sources = _distinct(run.published.source for run in runs if run.published)
+    sources = distinct(run.published.source for run in runs if run.published)
+    meanings = distinct(cell.interval_meaning for *_, cell in section.cells())
     caption = (
-        f"Accuracy in percent. ± is a {_distinct(run.interval[1] for run in runs)}; it does not "
+        f"Accuracy in percent. ± is a {meanings}; it does not "
         "cover retraining, which sd, the standard deviation over training seeds, does. Bold is "
         f"significantly above the rest of its column. {TIE} marks a tie for the top."
         + (f" Published figures: {sources}." if sources else "")
+        + what_all_share(section)
     )
     return Table("Accuracy", caption, ["Method", *(c.title for c in section.columns)], rows)
+
+
+def auroc_table(section: Section) -> Table | None:
+    if not any(cell.auroc for *_, cell in section.cells()):
+        return None
+    caption = (
+        "The chance, in percent, that a query of an unknown class seems stranger than a known one. "
+        "± is a 95% Student-t interval over episodes. Accuracy counts only the known queries."
+    )
+    header = ["Method", *(column.title for column in section.columns)]
+    return Table("AUROC", caption, header, _by_row(section, auroc_text, section.rows))
 
 
 def _p_text(p: float) -> str:
@@ -125,18 +171,22 @@ MEASURES = (
 
 
 def measures_table(section: Section) -> Table:
+    runs = [cell.runs[0] for *_, cell in section.cells()]
+    measures = [m for m in MEASURES if any(m.of(run) is not None for run in runs)]
+    metrics = [metric for metric in METRICS if metric.name in {m.name for m in measures}]
     rows = []
     for row, column, cell in section.cells():
-        values = ((cell.mean(measure.of), measure.style) for measure in MEASURES)
+        values = ((cell.mean(measure.of), measure.style) for measure in measures)
         figures = [
             Text(ABSENT if value is None else format(value, style)) for value, style in values
         ]
         rows.append([Text(row, f"{column.title}, {cell.runs[0].device}"), *figures])
     caption = (
-        f"In percent: {'; '.join(metric.meaning for metric in METRICS)}. Evaluations that follow "
+        f"In percent: {'; '.join(metric.meaning for metric in metrics)}. Evaluations that follow "
         "another of the same model reuse its features."
     )
-    return Table("More than accuracy", caption, ["Method", *(m.title for m in MEASURES)], rows)
+    header = ["Method", *(measure.title for measure in measures)]
+    return Table("More than accuracy", caption, header, rows, detail=True)
 
 
 def levels_table(section: Section) -> Table | None:
@@ -151,7 +201,7 @@ def levels_table(section: Section) -> Table | None:
         "whose class meets the true one 1, 2, … steps above it."
     )
     header = ["Method", "Accuracy by level", "Mistakes by height"]
-    return Table("Levels of the taxonomy", caption, header, rows) if rows else None
+    return Table("Levels of the taxonomy", caption, header, rows, detail=True) if rows else None
 
 
 def _mean_levels(cell: Cell) -> Levels | None:
@@ -166,7 +216,7 @@ def _mean_levels(cell: Cell) -> Levels | None:
 
 
 def tables_of(section: Section) -> list[Table]:
-    makers = (accuracy_table, difference_table, measures_table, levels_table)
+    makers = (accuracy_table, auroc_table, difference_table, measures_table, levels_table)
     return [table for make in makers if (table := make(section))]
 
 
@@ -174,16 +224,28 @@ def notes_of(section: Section) -> list[str]:
     return list(dict.fromkeys(note for *_, cell in section.cells() for note in cell.runs[0].notes))
 
 
-def record(row: str, column: Column, cell: Cell) -> dict[str, Any]:
+def record(section: Section, row: str, column: Column, cell: Cell) -> dict[str, Any]:
     """Everything about a cell, unrounded, for CSV and JSON."""
     run, found = cell.runs[0], cell.versus_baseline
-    same = ("dataset", "split", "protocol", "ways", "shots", "queries", "episodes", "seed")
+    same = (
+        "dataset",
+        "trained_on",
+        "split",
+        "protocol",
+        "ways",
+        "shots",
+        "queries",
+        "episodes",
+        "seed",
+    )
     return {
-        "label": row,
+        "label": run.label + row.removeprefix(without(run.label, section.shared)),
         "method": run.method,
         **{name: getattr(run, name) for name in same},
         "accuracy": cell.accuracy,
         "interval": cell.interval,
+        "interval_is": cell.interval_meaning,
+        "tried": run.tried,
         "train_seeds": len(cell.runs),
         "seed_sd": cell.seed_spread,
         "best": cell.best,
@@ -202,4 +264,6 @@ def record(row: str, column: Column, cell: Cell) -> dict[str, Any]:
         "transductive": run.transductive,
         "class_names": run.class_names,
         "episodes_hash": column.example.episodes_hash,
+        "baseline": section.baseline,
+        "older_data": section.outdated,
     }

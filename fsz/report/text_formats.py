@@ -1,105 +1,57 @@
-"""Markdown, LaTeX and CSV. In each, users' text stays text."""
+"""Markdown and CSV. In each, users' text stays text."""
 
 import re
-from collections.abc import Sequence
 
+from fsz.report.contents import Contents
+from fsz.report.opening import opening_table
 from fsz.report.spreadsheet import as_csv
-from fsz.report.tables import TIE, Table, Text, notes_of, record, tables_of
-from fsz.results.comparison import Section
-
-_LATEX = {
-    **{character: "\\" + character for character in "#$%&_{}"},
-    **{character: f"{{{character}}}" for character in "[]*-"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    "±": r"$\pm$",
-    TIE: r"$^\dagger$",
-}
-_PREAMBLE = r"""\documentclass{article}
-\usepackage[landscape,margin=15mm]{geometry}
-\usepackage{booktabs,longtable,iftex}
-% pdfLaTeX has no font for most of Unicode, so it shows such a character's code.
-\ifPDFTeX
-  \usepackage[T1]{fontenc}
-  \newcommand{\unichar}[1]{\textless{}U+#1\textgreater{}}
-\else
-  \newcommand{\unichar}[1]{\symbol{"#1}}
-\fi
-\setlength{\LTcapwidth}{0.9\textwidth}
-\begin{document}"""
-_LATEX_COLUMNS = 6
+from fsz.report.tables import Table, Text, notes_of, record, tables_of
+from fsz.results.overview import Overview
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _markdown(text: str) -> str:
-    text = re.sub(r"([\\`*_\[\]|~$#!])", r"\\\1", _one_line(text))
+    text = re.sub(r"([\\`*_\[\]|~$#!])", r"\\\1", one_line(text))
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def markdown(title: str, sections: Sequence[Section]) -> str:
+def _markdown_table(table: Table) -> list[str]:
     def cell(text: Text) -> str:
         main = f"**{_markdown(text.main)}**" if text.bold else _markdown(text.main)
         return f"{main}<br><sub>{_markdown(text.below)}</sub>" if text.below else main
 
-    lines = [f"# {_markdown(title)}"]
-    for section in sections:
+    rule = [":--"] + ["--:"] * (len(table.header) - 1)
+    rows = [map(_markdown, table.flat_header), rule, *(map(cell, row) for row in table.rows)]
+    return [*(f"| {' | '.join(row)} |" for row in rows), "", _markdown(table.caption)]
+
+
+def markdown(contents: Contents) -> str:
+    lines = [f"# {_markdown(contents.title)}"]
+    if opening := contents.opening:
+        lines += ["", *_markdown_table(opening)]
+    for section in contents.sections:
         lines += ["", f"## {_markdown(section.title)}"]
         for table in tables_of(section):
-            rule = [":--"] + ["--:"] * (len(table.header) - 1)
-            rows = [map(_markdown, table.header), rule, *(map(cell, row) for row in table.rows)]
-            lines += ["", f"### {table.title}", "", *(f"| {' | '.join(row)} |" for row in rows)]
-            lines += ["", _markdown(table.caption)]
+            lines += ["", f"### {table.title}", "", *_markdown_table(table)]
         lines += ["", *(f"- {_markdown(note)}" for note in notes_of(section))]
     return "\n".join(lines).rstrip() + "\n"
 
 
-def _latex(text: str) -> str:
-    return "".join(
-        _LATEX.get(c, c if ord(c) < 256 else rf"\unichar{{{ord(c):04X}}}") for c in _one_line(text)
-    )
+def markdown_table(contents: Contents) -> str:
+    table = opening_table(Overview.of(contents.sections), best_first=False)
+    return "\n".join(_markdown_table(table)) + "\n"
 
 
-def _latex_table(section: Section, table: Table, columns: list[int]) -> list[str]:
-    def line(cells: list[str]) -> str:
-        return " & ".join(cells[column] for column in columns) + r" \\"
-
-    lines = [
-        rf"\begin{{longtable}}{{p{{0.3\textwidth}}{'r' * (len(columns) - 1)}}}",
-        rf"\caption{{{_latex(f'{table.title} on {section.title}. {table.caption}')}}} \\",
-        *(r"\toprule", line([_latex(title) for title in table.header]), r"\midrule", r"\endhead"),
-    ]
-    for row in table.rows:
-        lines.append(
-            line([rf"\textbf{{{_latex(t.main)}}}" if t.bold else _latex(t.main) for t in row])
-        )
-        if any(text.below for text in row):
-            lines.append(line([rf"{{\footnotesize {_latex(text.below)}}}" for text in row]))
-    return [*lines, r"\bottomrule", r"\end{longtable}", ""]
-
-
-def latex(title: str, sections: Sequence[Section]) -> str:
-    lines = [_PREAMBLE, rf"\section*{{{_latex(title)}}}"]
-    for section in sections:
-        for table in tables_of(section):
-            for start in range(1, len(table.header), _LATEX_COLUMNS):
-                stop = min(start + _LATEX_COLUMNS, len(table.header))
-                lines += _latex_table(section, table, [0, *range(start, stop)])
-        lines += [_latex(note) + "\n" for note in notes_of(section)]
-    return "\n".join([*lines, r"\end{document}", ""])
-
-
-def comma_separated(title: str, sections: Sequence[Section]) -> str:
-    records = [
-        record(*cell) | {"baseline": section.baseline, "older_data": section.outdated}
-        for section in sections
-        for cell in section.cells()
-    ]
+def comma_separated(contents: Contents) -> str:
+    overview = Overview.of(contents.sections)
+    records = []
+    for section in contents.sections:
+        counts = any(section is each for each in overview.sections)
+        means, ranks = (overview.means, overview.ranks) if counts else ({}, {})
+        for row, column, cell in section.cells():
+            summary = {"mean_accuracy": means.get(row), "mean_rank": ranks.get(row)}
+            records.append(record(section, row, column, cell) | summary)
     return as_csv(records)

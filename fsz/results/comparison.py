@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from fsz.errors import unknown
+from fsz.results.naming import Names, name_rows
 from fsz.results.outline import Outline
 from fsz.results.result import Result
 from fsz.results.statistics import (
@@ -20,6 +21,7 @@ from fsz.results.statistics import (
     t_interval,
     welch_p,
 )
+from fsz.settings.request import Interval
 
 
 def _grouped[K, V](values: Iterable[V], key: Callable[[V], K]) -> dict[K, list[V]]:
@@ -34,6 +36,7 @@ class Cell:
     """One method on one list of episodes: a run for each training seed."""
 
     runs: list[Result]
+    interval_kind: Interval = "cautious"
     best: bool = False
     """Significantly above every other cell of its column."""
     tied: bool = False
@@ -60,9 +63,22 @@ class Cell:
     @property
     def interval(self) -> float:
         """Over episodes, of the mean over seeds. A run's own where that is over images."""
-        widths = [run.interval[0] for run in self.runs]
+        widths = [run.interval_as(self.interval_kind)[0] for run in self.runs]
         over_images = self.runs[0].unit == "images" or widths != [r.ci95 for r in self.runs]
         return max(widths) if over_images else t_interval(self.accuracies["episodes"]) or 0.0
+
+    @property
+    def interval_meaning(self) -> str:
+        meanings = [run.interval_as(self.interval_kind)[1] for run in self.runs]
+        return next((meaning for meaning in meanings if "Wilson" in meaning), meanings[0])
+
+    @cached_property
+    def auroc(self) -> tuple[float, float | None] | None:
+        """Of open-set tasks: the mean, and its interval over episodes."""
+        if self.runs[0].metric("auroc") is None:
+            return None
+        by_episode = np.mean([run.scores()["auroc"] for run in self.runs], 0)
+        return float(by_episode.mean()), t_interval(by_episode)
 
     @property
     def seed_spread(self) -> float | None:
@@ -97,12 +113,15 @@ class Column:
 class Section:
     """The runs on one split of one dataset."""
 
+    dataset: str
     title: str
     rows: list[str]
     columns: list[Column]
     baseline: str
     outdated: bool
     """Later runs had other data under the same name."""
+    shared: list[str]
+    """What every row of the report has, and its name leaves out."""
 
     def cells(self) -> list[tuple[str, Column, Cell]]:
         return [(row, c, c.cells[row]) for c in self.columns for row in self.rows if row in c.cells]
@@ -113,23 +132,43 @@ def arrange(
     baseline: str | None = None,
     outline: Outline | None = None,
     usual_baseline: str | None = None,
+    interval: Interval = "cautious",
 ) -> list[Section]:
     """Without a `baseline` it is the outline's, or its first method, or the usual one."""
     outline = outline or Outline()
     latest = set(outline.latest)
     newest_first = sorted(results, key=lambda r: (r.run_key in latest, r.finished), reverse=True)
+    names, datasets = name_rows(results), _dataset_names(newest_first)
     ages: dict[str, int] = {}
-    for runs in _grouped(newest_first, lambda r: r.dataset).values():
+    for runs in _grouped(newest_first, lambda r: datasets[r.run_key]).values():
         ages |= _ages_of_data(runs)
-    groups = _grouped(newest_first, lambda r: (ages[r.run_key], r.dataset, r.split, r.protocol))
     wishes = [baseline, outline.baseline, *outline.order[:1], usual_baseline]
+    places = {dataset: place for place, dataset in enumerate(outline.datasets)}
+
+    def section_of(run: Result) -> tuple[int, int, str, str, str]:
+        place = places.get(run.dataset, len(places))
+        return ages[run.run_key], place, datasets[run.run_key], run.split, run.protocol
+
     sections = [
-        _section(runs, outline, wishes, outdated=age > 0)
-        for (age, *_), runs in sorted(groups.items())
+        _section(dataset, runs, names, outline, wishes, interval, outdated=age > 0)
+        for (age, _, dataset, *_), runs in sorted(_grouped(newest_first, section_of).items())
     ]
-    if baseline and not any(section.baseline == baseline for section in sections):
-        raise unknown("baseline", baseline, {row for section in sections for row in section.rows})
+    rows = {row for section in sections for row in section.rows}
+    if baseline and baseline not in rows | {result.label for result in results}:
+        raise unknown("baseline", baseline, rows)
     return sections
+
+
+def _dataset_names(newest_first: list[Result]) -> dict[str, str]:
+    """By run key. Other data from another place is another dataset, whatever its name."""
+    names = {}
+    for name, runs in _grouped(newest_first, lambda r: r.dataset).items():
+        first_place = {r.data_key: r.data_place for r in runs if r.data_place}
+        places = list(dict.fromkeys(first_place.values()))
+        for run in runs:
+            place = first_place.get(run.data_key) or next(iter(places), "")
+            names[run.run_key] = f"{name} #{place[:4]}" if len(places) > 1 else name
+    return names
 
 
 def _ages_of_data(newest_first: list[Result]) -> dict[str, int]:
@@ -151,21 +190,28 @@ def _ages_of_data(newest_first: list[Result]) -> dict[str, int]:
 
 
 def _section(
-    newest_first: list[Result], outline: Outline, wishes: list[str | None], outdated: bool
+    dataset: str,
+    newest_first: list[Result],
+    plain_names: Names,
+    outline: Outline,
+    wishes: list[str | None],
+    interval: Interval,
+    outdated: bool,
 ) -> Section:
-    names = _row_names(newest_first)
+    names = _row_names(newest_first, plain_names)
     places = {label: place for place, label in enumerate(outline.order)}
     results = sorted(
-        newest_first, key=lambda r: (places.get(r.label, len(places)), r.label, r.budget)
+        newest_first, key=lambda r: (places.get(r.label, len(places)), names[r.run_key])
     )
     rows = list(dict.fromkeys(names[result.run_key] for result in results))
     columns = _columns(results)
     for column, runs in columns:
         for name, own in _grouped(runs, lambda r: names[r.run_key]).items():
             by_seed = {run.train_seed: run for run in reversed(own)}
-            column.cells[name] = Cell([by_seed[seed] for seed in sorted(by_seed)])
+            column.cells[name] = Cell([by_seed[seed] for seed in sorted(by_seed)], interval)
         column.mark_best()
-    baseline = next((row for row in wishes if row and row in rows), rows[0])
+    row_of = {r.label: names[r.run_key] for r in reversed(results)} | {row: row for row in rows}
+    baseline = next((row_of[wish] for wish in wishes if wish in row_of), rows[0])
     tests = [
         (cell, cell.minus(column.cells[baseline]))
         for column, _ in columns
@@ -175,16 +221,18 @@ def _section(
     for (cell, difference), p in zip(tests, holm([test.p for _, test in tests]), strict=True):
         cell.versus_baseline = difference._replace(p=p)
     last = newest_first[0]
-    title = f"{last.dataset}, {last.split} {last.holds_out}"
+    title = f"{dataset}, {last.split} {last.holds_out}"
+    title += f", {last.protocol}" if last.task_title else ""
     if outdated:
         title += f" (older data, last run on {last.finished:%Y-%m-%d at %H:%M} UTC)"
-    return Section(title, rows, [column for column, _ in columns], baseline, outdated)
+    bare = [column for column, _ in columns]
+    return Section(dataset, title, rows, bare, baseline, outdated, plain_names.shared)
 
 
-def _row_names(newest_first: list[Result]) -> dict[str, str]:
+def _row_names(newest_first: list[Result], plain: Names) -> dict[str, str]:
     """By run key. Runs of one label share a row only if nothing but their seed differs."""
     names: dict[str, str] = {}
-    for label, runs in _grouped(newest_first, lambda r: r.label).items():
+    for label, runs in _grouped(newest_first, lambda r: plain.by_run_key[r.run_key]).items():
         variants = _grouped(runs, lambda r: (r.budget, r.image_size))
         for (budget, size), own in variants.items():
             name = f"{label} ({budget}, {size} px)" if len(variants) > 1 else label
@@ -201,7 +249,7 @@ def _row_names(newest_first: list[Result]) -> dict[str, str]:
 def _columns(results: list[Result]) -> list[tuple[Column, list[Result]]]:
     groups = _grouped(results, lambda r: r.episodes_hash).values()
     ordered = sorted(
-        groups, key=lambda g: (g[0].ways, g[0].shots or 0, -g[0].episodes, g[0].episodes_hash)
+        groups, key=lambda g: (g[0].ways or 0, g[0].shots or 0, -g[0].episodes, g[0].episodes_hash)
     )
     by_shape = _grouped((runs[0] for runs in ordered), lambda r: r.shape)
     facets: list[Callable[[Result], str]] = [

@@ -51,4 +51,25 @@ METRICS = (
         digits=2,
         measure=lambda scores: scores.calibration_error,
     ),
+    Metric(
+        name="auroc",
+        title="AUROC",
+        meaning="the chance that an unknown query seems stranger than a known one",
+        digits=2,
+        measure=lambda scores: scores.mean_detection("auroc"),
+    ),
+    Metric(
+        name="aupr",
+        title="AUPR",
+        meaning="the average precision in finding unknown queries",
+        digits=2,
+        measure=lambda scores: scores.mean_detection("aupr"),
+    ),
+    Metric(
+        name="precision_at_90",
+        title="Precision at 90%",
+        meaning="the precision once 90% of the unknown queries are found",
+        digits=2,
+        measure=lambda scores: scores.mean_detection("precision_at_90"),
+    ),
 )

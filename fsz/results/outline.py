@@ -18,6 +18,8 @@ class Outline(BaseModel):
     title: str | None = None
     baseline: str | None = None
     order: list[str] = []
+    datasets: list[str] = []
+    latex: dict[str, str] = {}
     latest: list[str] = []
     """The keys of the last comparison's runs, which may have been finished long before."""
 

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from fsz.errors import InputError
 from fsz.settings.records import Settings
+from fsz.settings.request import Interval
 
 FORMAT_VERSION = 2
 SMALL_DATASET = 5000
@@ -74,6 +75,15 @@ class Published(_Record):
     """What this run has that the published procedure has not. Empty if they are the same."""
 
 
+class Tuned(_Record):
+    """The search behind a method's options."""
+
+    tried: int = Field(ge=1)
+    """Distinct settings."""
+    datasets: dict[str, str] = {}
+    """Those whose validation data chose among them: each one's name and `data_key`."""
+
+
 class Result(_Record):
     """Accuracies, intervals and errors are in percent. Each of `METRICS` is an attribute too."""
 
@@ -84,14 +94,20 @@ class Result(_Record):
     label: str
     """The method with its overrides."""
     dataset: str
+    trained_on: str | None = None
+    """The dataset that the model learnt from. None if it learnt from none, or if not recorded."""
+    tuned: Tuned | None = None
     split: str
     protocol: str
     holds_out: Literal["classes", "images"]
     unit: Literal["episodes", "images"]
     """What intervals and paired tests count."""
-    ways: int
+    ways: int | None
     shots: int | None
     queries: int | None
+    """Each is None where the tasks have no one number."""
+    task_title: str | None = None
+    """The protocol's own words for its tasks, where ways and shots do not say all."""
     episodes: int
     within_coarse: bool
     imbalance: float | None
@@ -117,6 +133,8 @@ class Result(_Record):
     """Equal for models that differ only in their training seed."""
     data_key: str | None
     """Identifies the whole dataset. None for a run of format 1."""
+    data_place: str | None = None
+    """A digest of its path, which tells changed data from other data of the same name."""
     transductive: bool
     class_names: bool = False
     """Whether the method read the classes' names, beside their images."""
@@ -161,20 +179,44 @@ class Result(_Record):
 
     @property
     def small(self) -> bool:
-        return self.distinct_images < SMALL_DATASET
+        """Whether its tasks ask the same images over and over."""
+        return self.distinct_images < SMALL_DATASET or self._has_support_draws
+
+    @property
+    def _has_support_draws(self) -> bool:
+        return self.holds_out == "images" and self.unit == "episodes"
+
+    @property
+    def units(self) -> str:
+        """What `ci95` is over."""
+        if self.unit == "images":
+            return "test images"
+        return f"{self.episodes} {'support draws' if self._has_support_draws else 'episodes'}"
 
     @property
     def interval(self) -> tuple[float, str]:
         """The half-width to show, and what it is."""
-        if self.ci95 is None or (self.small and self.ci95_images > self.ci95):
+        return self.interval_as("cautious")
+
+    def interval_as(self, kind: Interval) -> tuple[float, str]:
+        cautious = kind == "cautious" and self.small
+        if self.ci95 is None or (cautious and self.ci95_images > self.ci95):
             return self.ci95_images, "95% Wilson interval over the distinct query images"
-        over = "test images" if self.unit == "images" else f"{self.episodes} episodes"
-        return self.ci95, f"95% Student-t interval over {over}"
+        return self.ci95, f"95% Student-t interval over {self.units}"
 
     @property
     def shape(self) -> str:
         shots = "all shots" if self.shots is None else f"{self.shots}-shot"
-        return f"{self.ways}-way {shots}"
+        return self.task_title or f"{self.ways}-way {shots}"
+
+    @property
+    def tried(self) -> int:
+        """How many settings a search chose among. 1 without a search."""
+        return self.tuned.tried if self.tuned else 1
+
+    @property
+    def crosses_domains(self) -> bool:
+        return self.trained_on not in (None, self.dataset)
 
     @property
     def marks(self) -> str:
@@ -185,6 +227,8 @@ class Result(_Record):
     def __str__(self) -> str:
         width, meaning = self.interval
         name = f"{self.label} ({self.marks})" if self.marks else self.label
+        if self.crosses_domains:
+            name += f", trained on {self.trained_on},"
         figure = f"{self.accuracy:.2f}% ± {width:.2f}"
         return f"{name} on {self.dataset}, {self.shape}: {figure} ({meaning})"
 
@@ -192,7 +236,10 @@ class Result(_Record):
         return f"<Result: {self}>"
 
     def scores(self) -> dict[str, np.ndarray]:
-        """`episodes`: each one's accuracy. `asked` and `missed`: counts for each image."""
+        """`episodes`: each one's accuracy. `asked` and `missed`: counts for each image.
+
+        Open-set tasks add each one's `auroc`, `aupr` and `precision_at_90`.
+        """
         return self._arrays("scores")
 
     def exhibits(self) -> dict[str, np.ndarray]:

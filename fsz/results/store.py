@@ -19,6 +19,8 @@ from fsz.runtime.files import PARTIAL, file_digest, locked, write_whole
 RESULT, MODEL = "result.json", "model.safetensors"
 SUPPORT = "support.safetensors"
 """Beside `MODEL`, it makes a directory a saved classifier."""
+LOGS = "logs"
+"""The folder in a run's directory that holds one for each tracker."""
 _MARKER = ".fsz-run"
 _FILES = {RESULT, MODEL, "scores.safetensors", "exhibits.safetensors"}
 
@@ -119,7 +121,7 @@ def _finished(directory: Path, run_key: str) -> Result | None:
 def _refuse_foreign_files(directory: Path) -> None:
     names = set(os.listdir(directory)) if directory.exists() else set()  # noqa: PTH208
     if _MARKER in names:  # an unfinished run's files are ours to replace
-        names = {name for name in names - _FILES if not name.endswith(PARTIAL)}
+        names = {name for name in names - _FILES - {LOGS} if not name.endswith(PARTIAL)}
     if foreign := sorted(n for n in names if not n.startswith((_MARKER, ".DS_Store"))):
         raise InputError(
             f"'{directory}' holds other files: {listed(foreign, 4)}. Choose another --out."
@@ -148,9 +150,14 @@ def _write(directory: Path, files: Mapping[str, bytes]) -> Result:
 
 
 def pack_run(directory: Path) -> dict[str, bytes]:
-    return {name: (directory / name).read_bytes() for name in _FILES}
+    logs = [path for path in (directory / LOGS).rglob("*") if path.is_file()]
+    names = [*_FILES, *(path.relative_to(directory).as_posix() for path in logs)]
+    return {name: (directory / name).read_bytes() for name in names}
 
 
 def unpack_run(files: Mapping[str, bytes], directory: Path) -> Result:
     with claim(directory, json.loads(files[RESULT])["run_key"]) as stored:
+        for name in files.keys() - _FILES:
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
+            write_whole(directory / name, files[name])
         return stored or _write(directory, files)

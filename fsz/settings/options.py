@@ -86,18 +86,27 @@ def construct(target: Callable[..., Any], options: Mapping[str, Any], context: o
     return target(**options, **extra)
 
 
-def parse_assignments(texts: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts as a mapping. A value is TOML, or else a plain string."""
-    values: dict[str, Any] = {}
+def split_assignments(texts: Iterable[str], option: str, example: str) -> dict[str, str]:
+    """`KEY=VALUE` texts as a mapping."""
+    values: dict[str, str] = {}
     for text in texts:
-        key, equals, typed = (piece.strip() for piece in text.partition("="))
+        key, equals, value = (piece.strip() for piece in text.partition("="))
         if not (key and equals):
-            raise InputError(f"--set takes KEY=VALUE, such as train.lr=0.001, not '{text}'.")
-        try:
-            value = tomllib.loads(f"value = {typed}")["value"]
-        except tomllib.TOMLDecodeError:
-            value = typed
-        if key in values and values[key] != value:
-            raise InputError(f"--set gives {key} two values. Keep one.")
+            raise InputError(f"{option} takes KEY=VALUE, such as {example}, not '{text}'.")
+        if key in values and typed_value(values[key]) != typed_value(value):
+            raise InputError(f"{option} gives {key} two values. Keep one.")
         values[key] = value
     return values
+
+
+def parse_assignments(texts: Iterable[str]) -> dict[str, Any]:
+    typed = split_assignments(texts, "--set", "train.lr=0.001")
+    return {key: typed_value(value) for key, value in typed.items()}
+
+
+def typed_value(text: str) -> Any:
+    """TOML, or else a plain string."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text

@@ -8,6 +8,8 @@ from fsz.settings.options import as_json, has_json_form
 from fsz.settings.tables import OBJECT, Table, dotted
 
 Options = dict[str, Annotated[Any, PlainSerializer(as_json, when_used="json")]]
+NOT_PARTS = ("dataset", "train_dataset", "protocol")
+"""The keys whose options say how data is read and tested, and not what the method is."""
 
 
 class _Record(BaseModel):
@@ -52,6 +54,7 @@ class Settings(_Record):
     wrappers: tuple[PartSettings, ...] = ()
     stages: dict[str, StageSettings] = {}
     dataset: Options = {}
+    train_dataset: Options = {}
     protocol: Options = {}
     """Those of its options that are not a run's own."""
     precision: str = "float32"
@@ -95,7 +98,7 @@ class Settings(_Record):
             table[name] = stage.learner.table()
             if stage.head:
                 table[name]["head"] = stage.head.table()
-        return table | {"dataset": self.dataset, "protocol": self.protocol}
+        return table | {key: getattr(self, key) for key in NOT_PARTS}
 
     def config(self) -> Table:
         """Every value, by the key that `--set` takes."""

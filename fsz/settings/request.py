@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from fsz.errors import InputError, encodable, require_within, unknown
+from fsz.errors import InputError, encodable, flag, require_within, unknown
 from fsz.settings.tables import Table, as_table, dotted, nested, overlay
 
+Interval = Literal["cautious", "episodes"]
+"""What ± shows. `cautious` is over images where those are few, and that one is wider."""
 DEFAULT_WAYS = DEFAULT_SHOTS = 5
 TASK_OPTIONS = (
     "ways",
@@ -34,6 +36,7 @@ MODEL_OPTIONS = (
 )
 """Those that a prediction takes."""
 _PARTS = ("backbone", "prototypes", "head")
+_OF_TRAINING = ("backbone", "steps", "budget", "train_seed", "train_dataset")
 _RANGES = {
     "ways": (2, 1_000_000),
     "shots": (0, 1_000_000),
@@ -76,7 +79,9 @@ class RunOptions:
     queries: int | None = _option(
         None, "Episodes", "Queries a class. Default: 15, or what the smallest class leaves."
     )
-    episodes: int = _option(600, "Episodes", "Episodes to evaluate.")
+    episodes: int | None = _option(
+        None, "Episodes", "Episodes to evaluate. Default: 600, or 5 support draws of all classes."
+    )
     seed: int = _option(0, "Episodes", "Fixes the evaluation's episodes.")
     protocol: str | None = _option(
         None, "Episodes", "A name from `fsz list protocols`. Default: episodes of new classes."
@@ -89,12 +94,17 @@ class RunOptions:
     dataset: Any = _option(
         None, "Data", "A name from `fsz list datasets`, or a path. Default: a built-in set.", _TEXT
     )
+    dataset_name: str | None = _option(None, "Data", "What tables and reports call your dataset.")
     data_dir: Path | None = _option(None, "Data", "Look for a named dataset's files below here.")
     classes: Path | None = _option(None, "Data", "A table of class, coarse, split and name.")
     split: Literal["test", "val", "all"] = _option("test", "Data", "The classes to evaluate on.")
     image_size: int | None = _option(None, "Data", "The side of the images, in pixels.")
     drop_small_classes: bool = _option(False, "Data", "Leave out classes too small for an episode.")
 
+    train_dataset: Any = _option(
+        None, "Training", "Train on this dataset, and only test on --dataset.", _TEXT
+    )
+    train_classes: Path | None = _option(None, "Training", "As --classes, for --train-dataset.")
     budget: Literal["quick", "paper"] = _option(
         "quick", "Training", "Minutes on two cores, or the paper's own schedule."
     )
@@ -105,6 +115,9 @@ class RunOptions:
         None, "Training", "What the backbone embeds in. Default: auto, or the checkpoint's."
     )
 
+    track: Sequence[Any] | None = _option(
+        None, "Output", "Follow the training with one of `fsz list trackers`.", list[str] | None
+    )
     label: str | None = _option(None, "Output", "The run's name in tables and reports.")
     out: Path | None = _option(None, "Output", "The directory to save in. Default: below ./runs.")
     thumbnails: bool = _option(False, "Output", "Let runs and reports hold your own images, small.")
@@ -121,7 +134,9 @@ class RunOptions:
         for name, (least, most) in _RANGES.items():
             require_within(flag(name), getattr(options, name), least, most)
         if options.checkpoint:
-            options.refuse(("backbone", "steps", "budget", "train_seed"), "--checkpoint")
+            options.refuse(_OF_TRAINING, "--checkpoint")
+        if options.train_dataset is None:
+            options.refuse(["train_classes"], "no --train-dataset")
         typed = nested(options.set or {})
         for name in _PARTS:
             both = getattr(options, name), as_table(typed.get(name)).get("name")
@@ -132,7 +147,8 @@ class RunOptions:
     def refuse(self, names: Iterable[str], reason: str) -> None:
         """Refuse these options, unless they are as by default."""
         for name in names:
-            if getattr(self, name) != getattr(RunOptions, name):
+            value, default = getattr(self, name), getattr(RunOptions, name)
+            if value is not None if default is None else value != default:
                 raise InputError(f"{flag(name)} has no meaning with {reason}. Leave it out.")
 
     @property
@@ -141,17 +157,22 @@ class RunOptions:
         parts = {name: getattr(self, name) for name in _PARTS if getattr(self, name) is not None}
         return overlay(nested(parts), nested(self.set or {}))
 
+    @property
+    def crosses_domains(self) -> bool:
+        """Whether it trains on another dataset than it is tested on."""
+        return self.train_dataset is not None and not same_data(self.train_dataset, self.dataset)
+
     def label_from(self, base: str | None = None) -> str:
         """The run's own label, or else the method and each override as typed."""
         base = base or self.method or Path(self.checkpoint or "").name
         changes = dotted(self.overrides) | ({} if self.steps is None else {"steps": self.steps})
-        shown = ", ".join(sorted(f"{key}={_shown(value)}" for key, value in changes.items()))
+        shown = ", ".join(sorted(f"{key}={as_typed(value)}" for key, value in changes.items()))
         return encodable(self.label or (f"{base} [{shown}]" if shown else base))
 
 
-def _shown(value: Any) -> str:
+def as_typed(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return "+".join(map(_shown, value)) or "none"
+        return "+".join(map(as_typed, value)) or "none"
     if isinstance(value, bool | None):
         return str(value).lower()
     if isinstance(value, str | int | float | Path):
@@ -159,5 +180,7 @@ def _shown(value: Any) -> str:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def flag(name: str) -> str:
-    return "--plugin" if name == "plugins" else "--" + name.replace("_", "-")
+def same_data(first: Any, second: Any) -> bool:
+    """Whether two values of `dataset` are one name, one path or one object."""
+    named = isinstance(first, str | Path) and isinstance(second, str | Path)
+    return first == second if named else first is second

@@ -24,6 +24,10 @@ def as_table(part: Any) -> Table:
     return {} if part is None else {"name": part}
 
 
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
 def nested(table: Mapping[str, Any]) -> Table:
     """`{"head": "cosine", "head.scale": 2}` to `{"head": {"name": "cosine", "scale": 2}}`."""
     whole: Table = {}

@@ -11,26 +11,27 @@ from fsz.runtime import ranks
 from fsz.runtime.files import cache_dir, digest, locked
 from fsz.runtime.provenance import code_digest
 from fsz.runtime.tensors import load_cached, save_tensors, tensor_digest
-from fsz.train.trainer import Trainer, precision_of
+from fsz.train.trainer import Report, Trainer, precision_of, unreported
 from fsz.train.training_data import TrainingData
 
 if TYPE_CHECKING:
     from fsz.plan.plan import Plan
 
 
-def trained_stage(stage: Stage, plan: "Plan") -> StageRecord:
+def trained_stage(stage: Stage, plan: "Plan", report: Report = unreported) -> StageRecord:
     """Leaves the trained weights in the stage's model."""
     path = _cache_path(stage, plan)
     if path is None:
-        return trainer_of(stage, plan).run()
+        return trainer_of(stage, plan, report=report).run()
     with ranks.held_by_first(locked(path)):
         if found := ranks.from_first(lambda: load_cached(path)):
             progress.say(f"Reusing the finished stage '{stage.name}'.")
             weights, record = found
             stage.model.inherit(weights)
-            return StageRecord(**record | {"name": stage.name, "reused": True})
+            report(reused := StageRecord(**record | {"name": stage.name, "reused": True}))
+            return reused
         snapshot = path.with_suffix(".resume")
-        record = trainer_of(stage, plan, snapshot).run()
+        record = trainer_of(stage, plan, snapshot, report).run()
 
         def save() -> None:
             save_tensors(path, stage.model.learning_state(), record.model_dump())
@@ -40,17 +41,19 @@ def trained_stage(stage: Stage, plan: "Plan") -> StageRecord:
     return record
 
 
-def trainer_of(stage: Stage, plan: "Plan", snapshot: Path | None = None) -> Trainer:
-    learner, division = stage.learner, plan.division
+def trainer_of(
+    stage: Stage, plan: "Plan", snapshot: Path | None = None, report: Report = unreported
+) -> Trainer:
+    learner, division, protocol = stage.learner, plan.division, plan.training_protocol
     seed = plan.options.train_seed
     data = TrainingData(stage.model, division.train, plan.device, seed, learner.augment)
     validation = None
     # A head over the training classes cannot score others.
-    if not (stage.model.head.fixed_classes and plan.protocol.holds_out == "classes"):
-        validation = plan.protocol.validation(
+    if not (stage.model.head.fixed_classes and protocol.holds_out == "classes"):
+        validation = protocol.validation(
             division, learner.val_ways, learner.val_shots, learner.val_episodes
         )
-    return Trainer(stage, data, validation, snapshot)
+    return Trainer(stage, data, validation, snapshot, report)
 
 
 def _cache_path(stage: Stage, plan: "Plan") -> Path | None:

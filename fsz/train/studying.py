@@ -3,8 +3,10 @@
 import numpy as np
 import torch
 
+from fsz.data.dataset import Subset
 from fsz.evaluate.bank import FeatureBank
 from fsz.evaluate.gathering import Classes
+from fsz.evaluate.kept_banks import KeptBanks
 from fsz.model.model import Model
 from fsz.model.parts import Transform
 from fsz.plan.plan import Plan
@@ -14,7 +16,13 @@ _IMAGES = 20_000
 _IMAGES_TO_STUDY = 10_000
 
 
-def fit_transforms(model: Model, plan: Plan) -> set[str]:
+def _bank(model: Model, subset: Subset, plan: Plan, kept: KeptBanks | None) -> FeatureBank:
+    if kept:
+        return kept.features(model, subset, plan.device)
+    return FeatureBank(model, subset.dataset.store, subset.rows, plan.device)
+
+
+def fit_transforms(model: Model, plan: Plan, kept: KeptBanks | None) -> set[str]:
     """Returns names for what was fitted, like those of weights."""
     kinds = (type(transform) for transform in model.transforms.values())
     overrides_fit = any(getattr(kind, "fit", None) is not Transform.fit for kind in kinds)
@@ -22,8 +30,7 @@ def fit_transforms(model: Model, plan: Plan) -> set[str]:
         return set()
     subset, fitted = plan.division.train, set()
     spread = np.linspace(0, len(subset), min(len(subset), _IMAGES), endpoint=False)
-    bank = FeatureBank(model, subset.dataset.store, subset.rows, plan.device)
-    features = bank.gather(spread.astype(np.int64))
+    features = _bank(model, subset, plan, kept).gather(spread.astype(np.int64))
     if model.needs_maps:
         features = model.backbone.pool(features)
     with torch.no_grad(), seeded(plan.device, plan.options.train_seed, "fit"):
@@ -35,14 +42,14 @@ def fit_transforms(model: Model, plan: Plan) -> set[str]:
     return fitted
 
 
-def study_classes(model: Model, plan: Plan) -> None:
+def study_classes(model: Model, plan: Plan, kept: KeptBanks | None) -> None:
     """Shows each part that has a `study` one task, with as many images of each class as suit."""
     parts = [part for part in model.parts().values() if part.implements("study")]
     if not (parts and plan.learns):
         return
     subset = plan.division.train
     subset = subset.thinned(len(subset.classes), max(4, _IMAGES_TO_STUDY // len(subset.classes)))
-    bank = FeatureBank(model.eval(), subset.dataset.store, subset.rows, plan.device)
+    bank = _bank(model.eval(), subset, plan, kept)
     places, mask = subset.padded()
     features, classes = (
         bank.gather(places[None]),

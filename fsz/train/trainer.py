@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -30,6 +31,13 @@ _SHARE_OF_TIME_FOR_SNAPSHOTS = 0.01
 _LOSS_POINTS = 50
 _MOST_STEPS_UNCHECKED = 500
 
+Report = Callable[[StageRecord], None]
+"""Gets a stage's record whenever its curves have grown."""
+
+
+def unreported(record: StageRecord) -> None:
+    pass
+
 
 def precision_of(learner: Learner, model: Model, device: torch.device) -> str:
     """What the backbone computes in during this stage."""
@@ -47,9 +55,10 @@ class Trainer:
         data: TrainingData,
         validation: Tasks | None = None,
         snapshot: Path | None = None,
+        report: Report = unreported,
     ) -> None:
         self.model, self.learner, self.data = stage.model, stage.learner, data
-        self.validation, self.snapshot = validation, snapshot
+        self.validation, self.snapshot, self.report = validation, snapshot, report
         self.record = StageRecord(
             name=stage.name,
             learner=self.model.settings.stages[stage.name].learner.name,
@@ -98,8 +107,9 @@ class Trainer:
                 self.step()
                 if self.done % interval == 0 or self.done == steps or self.done in validated:
                     self._record_loss()
-                if self.validation and self.done in validated:
-                    self._select(self.validate(self.validation))
+                    if self.validation and self.done in validated:
+                        self._select(self.validate(self.validation))
+                    self.report(self.record)
                 advance(1, self._status())
                 now = time.monotonic()
                 self.record.seconds, clock = self.record.seconds + now - clock, now

@@ -148,7 +148,19 @@ def fsz_protocols() -> list[Entry]:
     return _entries(
         ("episodic", "protocols.episodic:Episodic", "N-way K-shot episodes of new classes"),
         ("supervised", "protocols.supervised:Supervised", "All classes at once, on new images"),
+        ("meta-dataset", "protocols.meta_dataset:MetaDataset", "Variable ways and shots"),
+        (
+            "all-classes",
+            "protocols.all_classes:AllClasses",
+            "All classes at K shots, over several draws, on a fixed test split",
+        ),
+        ("open-set", "protocols.open_set:OpenSet", "Episodes with queries of unknown classes too"),
     )
+
+
+@hookimpl
+def fsz_trackers() -> list[Entry]:
+    return _entries(("tensorboard", "tensorboard:TensorBoard", "Learning curves for TensorBoard"))
 
 
 @hookimpl

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
+from pathlib import Path
 
 from fsz.errors import InputError
 
@@ -15,6 +16,8 @@ _SPLITS = {
 }
 _CONTAINERS = {"images", "image", "imgs", "img", "photos", "pictures", "jpegimages", "data"}
 _UNLABELLED = {"unknown", "unlabeled", "unlabelled", "unsorted", "all", "none", *_CONTAINERS}
+_ANY_DATASET = {"dataset", "datasets", "labels", "metadata", "annotations", "raw", "all"}
+_ANY_DATASET |= _CONTAINERS - {"photos", "pictures"}
 _BATCH = re.compile(
     r"(part|batch|chunk|shard|session|day|take|run|new folder|more|extra)[ _(-]*\d*\)?"
     r"|(19|20)\d\d([ _.-]?\d\d){0,2}"
@@ -52,6 +55,22 @@ def split_name(text: str, place: str) -> str:
 
 def is_container(name: str) -> bool:
     return name.lower() in _CONTAINERS
+
+
+def dataset_name(path: Path) -> str:
+    """A last name such as `train` or `labels.csv` gets the nearest folder that says more."""
+    if _tells_what(path.name.partition(".")[0]):
+        return path.name
+    for folder in path.parents:
+        if folder == Path.home():  # a report must not give away who made it
+            return f"~/{path.name}"
+        if folder.name and _tells_what(folder.name):
+            return f"{folder.name}/{path.name}"
+    return path.name
+
+
+def _tells_what(name: str) -> bool:
+    return not (plain_split(name) or name.lower() in _ANY_DATASET)
 
 
 def means_unlabelled(name: str) -> bool:

@@ -59,7 +59,7 @@ class LearnedLinear(fsz.Head):
         start: Literal["random", "blank"] = "random",
     ) -> None:
         super().__init__()
-        self.layer = nn.Linear(context.dim, ways)
+        self.layer, self.most_ways = nn.Linear(context.dim, ways), ways
         if start == "blank":
             nn.init.zeros_(self.layer.weight)
             nn.init.zeros_(self.layer.bias)

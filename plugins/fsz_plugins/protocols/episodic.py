@@ -1,15 +1,23 @@
 """N-way K-shot episodes of classes that training never saw (Vinyals et al. 2016)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import fsz
+from fsz_plugins.protocols.new_classes import divide_classes, require_classes
 
+_OF_EPISODES = ("ways", "queries", "episodes", "within_coarse", "imbalance", "drop_small_classes")
 _USUAL_QUERIES = 15
 _ROOM_FOR_IMBALANCE = 3
 """By default a class can supply so many times its even share of the queries."""
 _VALIDATION_STREAM = 2
 _VALIDATION_IMAGES = 6000
 _VALIDATION_CLASSES = 300
+
+
+def usual_queries(subset: fsz.Subset, shots: int, room: int = 1) -> int:
+    """15, or the share 1 / `room` of what the smallest class leaves."""
+    return max(1, min(_USUAL_QUERIES, (int(subset.counts.min()) - shots) // room))
 
 
 @dataclass(frozen=True)
@@ -23,42 +31,24 @@ class Episodic(fsz.Protocol):
     drop_small_classes: bool = False
 
     def divide(self, dataset: fsz.Dataset, split: str) -> fsz.Division:
-        test = everything = dataset.split(split)
-        if self.drop_small_classes:
-            test = everything.with_at_least(self.shots + (self.queries or 1))
-        dropped = sorted(info.name for info in {*everything.classes} - {*test.classes})
-        self._require_ways(test)
-        return fsz.Division(dataset.split("train"), dataset.split("val"), test, tuple(dropped))
-
-    def _require_ways(self, test: fsz.Subset) -> None:
-        """Says what would work instead, which for a user's few classes is not fewer ways."""
-        found, dataset = len(test.classes), test.dataset
-        if self.ways <= found:
-            return
-        remedies = [f"pass --ways {found}"] if found >= 2 else []
-        if not found and test.name == "test" and len(dataset.split("val").classes) >= 2:
-            ways = min(self.ways, len(dataset.split("val").classes))
-            remedies.append(f"pass --split val --ways {ways}")
-        if not dataset.published and test.name != "all" and len(dataset.classes) >= 2:
-            ways = min(self.ways, len(dataset.classes))
-            remedies.append(
-                "test on new images of all classes with --protocol supervised, and no --ways, "
-                "--queries or --episodes"
-            )
-            remedies.append(
-                f"draw episodes from all {len(dataset.classes)} classes with --split all --ways "
-                f"{ways} --method protonet --backbone timm/resnet18.a1_in1k, which trains nothing"
-            )
-        raise fsz.ImpossibleTaskError(
-            f"{self.ways} ways need as many classes, and the {test.name} split of {dataset.name} "
-            f"has {found}. Instead, {'; or '.join(remedies) or 'use data with more classes'}."
+        least_images = self.shots + (self.queries or 1) if self.drop_small_classes else 0
+        division = divide_classes(dataset, split, least_images)
+        by_images = fsz.Remedy(
+            {"protocol": "supervised"} | dict.fromkeys(_OF_EPISODES),
+            "to test on new images of all classes",
         )
+        what = f"{self.ways} ways"
+        require_classes(division.test, self.ways, what, self._with_so_many, by_images)
+        return division
+
+    def _with_so_many(self, classes: int) -> dict[str, Any] | None:
+        if classes >= self.ways:
+            return {}
+        return {"ways": classes} if classes >= 2 else None
 
     def tasks(self, division: fsz.Division, seed: int) -> fsz.Tasks:
-        spare = int(division.test.counts.min()) - self.shots
-        if self.imbalance:
-            spare //= _ROOM_FOR_IMBALANCE
-        queries = self.queries or max(1, min(_USUAL_QUERIES, spare))
+        room = _ROOM_FOR_IMBALANCE if self.imbalance else 1
+        queries = self.queries or usual_queries(division.test, self.shots, room)
         shape = fsz.Shape(self.ways, self.shots, queries, self.within_coarse, self.imbalance)
         return fsz.EpisodeSampler(division.test, shape, self.episodes, seed)
 

@@ -7,6 +7,22 @@ import numpy as np
 import fsz
 
 
+def divide_images(
+    dataset: fsz.Dataset, split: str, shots: int | None, validation: bool
+) -> fsz.Division:
+    if split == "all":
+        cause = "This protocol holds out images, so it evaluates on --split test or val."
+        raise fsz.InputError(cause, [fsz.Remedy({"split": None})])
+    subsets = dataset.split_images(shots, validation)
+    if not len(subsets[split]):
+        raise fsz.InputError(f"{dataset.name} leaves no {split} image. Add images.")
+    return fsz.Division(subsets["train"], subsets["val"], subsets[split])
+
+
+def ways_of_queries(support: fsz.Subset, query: fsz.Subset) -> np.ndarray:
+    return np.searchsorted(support.class_ids, query.class_ids)[query.labels]
+
+
 class OneTask(fsz.Tasks):
     """Every image of `support` teaches, and every image of `query` is asked."""
 
@@ -21,13 +37,12 @@ class OneTask(fsz.Tasks):
         shots, mask = self.support.padded()
         if self.shots == 0:
             shots, mask = shots[:, :0], mask[:, :0]
-        way_of_class = np.searchsorted(self.support.class_ids, self.query.class_ids)
         return fsz.Draw(
             classes=np.arange(self.ways)[None],
             support=shots[None],
             mask=mask[None],
             query=np.arange(len(self.query))[None],
-            labels=way_of_class[self.query.labels][None],
+            labels=ways_of_queries(self.support, self.query)[None],
         )
 
 
@@ -39,18 +54,10 @@ class Supervised(fsz.Protocol):
     shots: int | None = None
 
     def divide(self, dataset: fsz.Dataset, split: str) -> fsz.Division:
-        return self._divided(dataset, split, validation=True)
+        return divide_images(dataset, split, self.shots, validation=True)
 
     def divide_without_training(self, dataset: fsz.Dataset, split: str) -> fsz.Division:
-        return self._divided(dataset, split, validation=split == "val")
-
-    def _divided(self, dataset: fsz.Dataset, split: str, validation: bool) -> fsz.Division:
-        if split == "all":
-            raise fsz.InputError("--protocol supervised evaluates on --split test or val.")
-        subsets = dataset.split_images(self.shots, validation)
-        if not len(subsets[split]):
-            raise fsz.InputError(f"{dataset.name} leaves no {split} image. Add images.")
-        return fsz.Division(subsets["train"], subsets["val"], subsets[split])
+        return divide_images(dataset, split, self.shots, validation=split == "val")
 
     def tasks(self, division: fsz.Division, seed: int) -> fsz.Tasks:
         return OneTask(division.train, division.test, self.shots)

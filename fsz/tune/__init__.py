@@ -1,0 +1,1 @@
+"""Searches a method's options on validation data, and writes the best as a registry row."""

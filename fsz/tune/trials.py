@@ -1,0 +1,120 @@
+"""Scores one choice of values on validation data. No test image is embedded or asked."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel
+
+from fsz.data.protocol import ImpossibleTaskError
+from fsz.errors import FszError, InputError
+from fsz.evaluate.evaluation import evaluate
+from fsz.evaluate.evaluator import Evaluator
+from fsz.evaluate.kept_banks import KeptBanks
+from fsz.plan.plan import Plan
+from fsz.plan.planning import make_plan
+from fsz.plan.shared import Shared
+from fsz.plugins.registry import Registry
+from fsz.runtime.files import digest
+from fsz.settings.request import RunOptions
+from fsz.train.rehearsal import require_memory
+from fsz.train.tracking import Tracking, tracker_classes
+from fsz.train.training import steps_code, train
+from fsz.tune.choices import with_choice
+from fsz.tune.proposals import Choice
+
+
+class Trial(BaseModel):
+    key: str
+    """Of the data, the options and the code, as a run's is."""
+    settings: dict[str, Any]
+    score: float | None = None
+    """In percent: the mean over the search's datasets and shapes. None if it failed."""
+    error: str | None = None
+    datasets: dict[str, str] = {}
+    """As `Tuned.datasets`."""
+
+
+class Trials:
+    """Keeps the data, frozen backbones and features from one trial to the next."""
+
+    def __init__(self, cells: Sequence[RunOptions], metric: str, logs: Path | None) -> None:
+        """`cells` test the winner. Trackers write below `logs`."""
+        self.cells, self.metric, self.logs = cells, metric, logs
+        self.registry = Registry(cells[0].plugins or ())
+        self.trackers = tracker_classes(cells[0].track, self.registry)
+        self.shared, self.banks = Shared(), KeptBanks()
+        self.validation: list[RunOptions] = []
+
+    def score(self, choice: Choice, finished: Mapping[str, Trial]) -> Trial:
+        """Raises only what would stop every trial."""
+        if not self.validation:
+            self.validation = self._validation_cells(choice)
+        self.banks.next_trial()
+        key = ""
+        try:
+            plans = [self._plan(with_choice(cell, choice)) for cell in self.validation]
+            key = digest([plan.run_key for plan in plans], self.metric)
+            if key in finished:
+                return finished[key].model_copy(update={"settings": choice})
+            score = fmean(self._figure(plan, key) for plan in plans)
+        except Exception as error:  # a value may break a plugin, and the other values go on
+            cause = str(error) if isinstance(error, FszError) else repr(error)
+            return Trial(key=key, settings=choice, error=cause)
+        datasets = {plan.dataset.name: plan.dataset.digest for plan in plans}
+        return Trial(key=key, settings=choice, score=score, datasets=datasets)
+
+    def _plan(self, options: RunOptions) -> Plan:
+        return make_plan(options, self.registry, self.shared, steps_code())
+
+    def _validation_cells(self, choice: Choice) -> list[RunOptions]:
+        """Planning the winner's test first refuses one that would fail after all the trials."""
+        found: dict[str, RunOptions] = {}
+        for cell in self.cells:
+            test = self._plan(with_choice(cell, choice))
+            if self.metric != "accuracy" and not test.tasks.has_unknowns:
+                raise InputError(f"--metric {self.metric} needs an open-set --protocol.")
+            options = _on_validation_data(cell, test)
+            try:
+                found.setdefault(self._plan(with_choice(options, choice)).run_key, options)
+            except ImpossibleTaskError as error:
+                raise InputError(
+                    f"A search chooses on validation data, and never on the test's. {error.args[0]}"
+                    " Give it more validation classes, with a column `split` in --classes, or ask "
+                    "for smaller tasks."
+                ) from None
+        return list(found.values())
+
+    def _figure(self, plan: Plan, key: str) -> float:
+        require_memory(plan)
+        with tempfile.TemporaryDirectory() as nowhere:
+            folder = self.logs / f"{key[:8]}-{plan.run_key[:4]}" if self.logs else Path(nowhere)
+            with Tracking(self.trackers, plan, folder) as tracking:
+                checkpoint = train(plan, tracking.report, self.banks)
+                evaluator = Evaluator(checkpoint.model, plan.device, self.banks)
+                tracking.result = result = evaluate(plan, checkpoint, evaluator)
+        return getattr(result, self.metric)
+
+
+def _on_validation_data(cell: RunOptions, test: Plan) -> RunOptions:
+    """Of the dataset that trains, and with no more ways than it has classes."""
+    options = replace(cell, split="val")
+    if cell.crosses_domains:
+        reading = {"dataset": test.model.settings.train_dataset}
+        options = replace(
+            options,
+            dataset=cell.train_dataset,
+            dataset_name=None,
+            classes=cell.train_classes,
+            train_dataset=None,
+            train_classes=None,
+            set={k: v for k, v in (cell.set or {}).items() if k != "train_dataset"} | reading,
+        )
+    classes = len(test.division.val.classes)
+    plain_episodes = test.protocol.holds_out == "classes" and not test.tasks.title
+    if plain_episodes and 2 <= classes < test.tasks.ways:
+        return replace(options, ways=classes)
+    return options
