@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -173,3 +175,21 @@ def cli(monkeypatch, capsys):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return call
+
+
+def pdflatex(file):
+    """Returns its log."""
+    if not (shutil.which("pdflatex") or os.environ.get("CI")):
+        pytest.skip("pdflatex is not installed")
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", file]
+    done = subprocess.run(command, capture_output=True, encoding="latin-1")
+    assert done.returncode == 0, done.stdout[-800:]
+    return done.stdout
+
+
+def compile_in_two_columns(table, environment="table"):
+    Path("paper.tex").write_text(
+        r"\documentclass[twocolumn]{article}\usepackage{booktabs}\begin{document}Text."
+        rf"\begin{{{environment}}}\small\input{{{table}}}\end{{{environment}}}\end{{document}}"
+    )
+    assert "Overfull" not in pdflatex("paper.tex")

@@ -10,6 +10,7 @@ import pytest
 
 import fsz
 from conftest import ROOT, SMALL, weights_of
+from fsz.runtime.cluster import connected
 
 RANK_SCRIPT = """
 import json, sys, fsz
@@ -94,7 +95,7 @@ def test_two_processes_take_the_gradient_of_one_that_accumulates(photos):
         assert error < 1e-4 * effect
 
 
-def test_a_comparison_on_ray_equals_the_serial_one_and_survives_a_killed_worker(
+def test_work_on_ray_equals_the_serial_and_survives_a_killed_worker(
     cli, photos, monkeypatch, tmp_path
 ):
     pytest.importorskip("ray")
@@ -108,7 +109,16 @@ def test_a_comparison_on_ray_equals_the_serial_one_and_survives_a_killed_worker(
     serial = cli(*command, "--out", "serial").json
     monkeypatch.setenv("FSZ_CACHE_DIR", str(tmp_path / "another cache"))
     Path("kill-me").touch()
-    on_ray = cli(*command, "--ray", "--out", "ray").json
+    search = ("tune", "--method", "protonet", "--backbone", "identity", "--dataset", photos)
+    search += ("--search", "head=euclidean,cosine", "--search", "prototypes=mean,all", "--json")
+    search += ("--episodes", 3, "--device", "cpu")
+    with connected("local"):  # one start serves both commands
+        on_ray = cli(*command, "--ray", "--out", "ray", "--track", "tensorboard").json
+        searched = cli(*search, "--ray", "--out", "searched").json
+    assert len(list(Path("ray").glob("*/logs/tensorboard/events*"))) == 2
+    alone = cli(*search).json
+    assert searched["trials"] == alone["trials"]
+    assert searched["test"][0]["run_key"] == alone["test"][0]["run_key"]
     assert not Path("kill-me").exists()
     assert [cell["status"] for cell in on_ray] == ["done", "N/A"] * 2
     for key in ("run_key", "accuracy", "calibration_error"):

@@ -1,15 +1,13 @@
 import csv
 import html
-import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import fsz
-from conftest import ROOT, SMALL, draw_images, features, plan_of
+from conftest import ROOT, SMALL, compile_in_two_columns, draw_images, features, pdflatex, plan_of
 from fsz.api import comparing
 from fsz.results.comparison import arrange
 from fsz.train.trainer import Trainer
@@ -194,14 +192,10 @@ def test_csv_and_markdown_keep_text_as_text(awkward):
 
 
 def test_latex_compiles(awkward):
-    if not (shutil.which("pdflatex") or os.environ.get("CI")):
-        pytest.skip("pdflatex is not installed")
     assert r"a\_b\&c\%" in fsz.write_report(awkward, "report.tex").read_text("utf-8")
-    done = subprocess.run(
-        ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "report.tex"],
-        capture_output=True,
-    )
-    assert done.returncode == 0, done.stdout[-800:]
+    pdflatex("report.tex")
+    fsz.write_report(awkward, "table.tex", table=True)
+    compile_in_two_columns("table.tex", "table*")
 
 
 def test_reports_refuse_bad_input(cli, awkward):

@@ -17,15 +17,21 @@ from fsz.results.outline import Outline, save_outline
 from fsz.runtime import ranks
 from fsz.runtime.cluster import Workers
 from fsz.runtime.outputs import Output
+from fsz.search.choices import (
+    checked_space,
+    defaults_within,
+    row_of,
+    with_choice,
+    without_the_method,
+)
+from fsz.search.proposals import Proposals
+from fsz.search.rounds import Search
+from fsz.search.trials import Trial
 from fsz.settings.grid import Grid, expand_grid
 from fsz.settings.options import checked
 from fsz.settings.request import RunOptions
 from fsz.settings.space import Range, Space, parse_space
 from fsz.settings.tables import Table
-from fsz.tune.choices import checked_space, defaults_within, row_of, with_choice, without_the_method
-from fsz.tune.proposals import Proposals
-from fsz.tune.search import Search
-from fsz.tune.trials import Trial
 
 if TYPE_CHECKING:
     import pandas

@@ -24,7 +24,8 @@ def refuse_misfits(plan: Plan, registry: Registry) -> None:
     if plan.tasks.shots == 0 and (model.head.needs_shots or not model.uses_names):
         raise ImpossibleTaskError(
             f"{method} learns from images alone, so --shots must be at least 1. To classify by the "
-            f"classes' names, pass --method {registry.default('method_for_fit')} and no --backbone."
+            f"classes' names, pass --method {registry.default('method_for_fit')} and no "
+            "--backbone or --head."
         )
     if plan.learns and len(division.train.classes) < 2:
         raise InputError(f"Training needs two training classes, and {name} lacks them.")

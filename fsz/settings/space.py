@@ -15,7 +15,7 @@ OF_THE_RUN = ("method", "steps", "image_size")
 """What can be searched besides the keys of `--set`."""
 _ALSO_KEYS = ("backbone", "prototypes", "head")
 _NUMBER = r"\s*([-+]?\d[\d_]*(?:\.\d+)?(?:e[-+]?\d+)?|[-+]?\.\d+)\s*"
-_RANGE = re.compile(rf"{_NUMBER}\.\.{_NUMBER}(?::\s*(log|linear)\s*)?", re.IGNORECASE)
+_RANGE = re.compile(rf"{_NUMBER}\.\.(?!\.){_NUMBER}(?::\s*(log|linear)\s*)?", re.IGNORECASE)
 _SPAN_OF_A_LOG_SCALE = 10
 
 

@@ -19,12 +19,12 @@ from fsz.plan.planning import make_plan
 from fsz.plan.shared import Shared
 from fsz.plugins.registry import Registry
 from fsz.runtime.files import digest
+from fsz.search.choices import with_choice
+from fsz.search.proposals import Choice
 from fsz.settings.request import RunOptions
 from fsz.train.rehearsal import require_memory
 from fsz.train.tracking import Tracking, tracker_classes
 from fsz.train.training import steps_code, train
-from fsz.tune.choices import with_choice
-from fsz.tune.proposals import Choice
 
 
 class Trial(BaseModel):

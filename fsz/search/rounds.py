@@ -13,9 +13,9 @@ from fsz.errors import FszError
 from fsz.runtime import ranks
 from fsz.runtime.cluster import Workers
 from fsz.runtime.files import write_whole
+from fsz.search.proposals import Choice, Proposals
+from fsz.search.trials import Trial, Trials
 from fsz.settings.request import RunOptions
-from fsz.tune.proposals import Choice, Proposals
-from fsz.tune.trials import Trial, Trials
 
 _of_this_worker: dict[str, Trials] = {}
 """In a Ray worker: the running search's, by its token."""

@@ -7,12 +7,12 @@ from fsz.errors import InputError
 from fsz.model.loading import ModelLoader
 from fsz.model.recipe import INHERITED, split_method
 from fsz.plugins.registry import Registry
+from fsz.search.proposals import Choice
 from fsz.settings.options import as_json, has_json_form
 from fsz.settings.records import NOT_PARTS
 from fsz.settings.request import RunOptions
 from fsz.settings.space import OF_THE_RUN, Range, Space, ends_of
 from fsz.settings.tables import Table, as_table, dotted, nested, overlay
-from fsz.tune.proposals import Choice
 
 
 def with_choice(cell: RunOptions, choice: Choice) -> RunOptions:
