@@ -201,3 +201,18 @@ def test_training_data_that_holds_the_test_classes_is_refused_before_training(ph
 def test_a_model_that_learns_nothing_ignores_the_training_data(photos, pets):
     options = {"backbone": "identity", "dataset": pets, "split": "all"}
     assert plan_of(train_dataset=photos, **options).run_key == plan_of(**options).run_key
+
+
+def test_training_data_is_read_and_named_as_it_is_among_the_datasets():
+    for place in "ab":
+        draw_images(Path(place, "photos"), [f"{place}{n}" for n in range(20)], seed=ord(place))
+    Path("a.csv").write_text("class,coarse\n" + "".join(f"a{n},g{n % 2}\n" for n in range(20)))
+    datasets = [{"dataset": "a/photos", "classes": "a.csv"}, "b/photos"]
+    done = fsz.compare(["mahinet"], train_dataset="a/photos", datasets=datasets, **QUICK)
+    assert [(r.dataset, r.trained_on) for r in done.results] == [
+        ("a/photos", "a/photos"),
+        ("b/photos", "a/photos"),
+    ]
+    assert done.results[0].recipe_key == done.results[1].recipe_key
+    alone = fsz.run("protonet", train_dataset="a/photos", dataset="b/photos", **QUICK)
+    assert (alone.dataset, alone.trained_on) == ("photos", "another photos")

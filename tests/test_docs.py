@@ -1,6 +1,7 @@
 """Runs the commands and the code that the docs show, on a small budget and stand-in data."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from PIL import Image
 
 import fsz
 from conftest import PRETRAINED, ROOT, draw_images, require_download
+from fsz.search.proposals import Proposals
 from fsz.settings.request import RunOptions
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -41,6 +43,8 @@ def small_budget(monkeypatch, tiny_clip):
 
     def smaller(given):
         given = dict(given)
+        if given.keys() == {"image_size"}:  # a row's, which is only checked
+            return parse(given)
         large = given.get("method", "") in (None, *PRETRAINED) and not given.get("backbone")
         if (large and not given.get("checkpoint")) or "open_clip/" in str(given.get("backbone")):
             given["backbone"] = tiny_clip
@@ -52,6 +56,8 @@ def small_budget(monkeypatch, tiny_clip):
             return parse(given)
         if given.get("dataset") != "photos":
             given |= {"dataset": "glyphs", "data_dir": None}
+        if given.get("train_dataset"):
+            given["train_dataset"] = "glyphs"
         if given.get("protocol") != "supervised":
             given["episodes"] = 2
         if not given.get("checkpoint"):
@@ -61,6 +67,7 @@ def small_budget(monkeypatch, tiny_clip):
         return parse(given)
 
     monkeypatch.setattr(RunOptions, "parse", smaller)
+    monkeypatch.setattr("fsz.api.tuning.Proposals", lambda s, _, own: Proposals(s, 2, own))
     draw_images(Path("photos"), "abc", images=4)
     draw_images(Path("other-photos"), "abc", images=2, seed=1)
     draw_images(Path("more-photos"), "d", images=2, seed=2)
@@ -101,3 +108,8 @@ def test_a_pages_links_lead_somewhere(page):
                 r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE
             )
             assert anchor in [title.lower().replace(" ", "-") for title in titles]
+
+
+def test_the_table_of_methods_is_the_registrys():
+    written = runpy.run_path(str(ROOT / "docs/methods/write_table.py"))["text"]()
+    assert written == (ROOT / "docs/methods/README.md").read_text("utf-8")

@@ -65,7 +65,8 @@ class Runner:
             return saved
 
     def _trained(self, plan: Plan, report: Report) -> tuple[Checkpoint, Evaluator]:
-        key = plan.model_key, plan.label, plan.division.train.dataset.name
+        source = plan.division.train.dataset
+        key = plan.model_key, plan.label, source.name, source.digest
         if key not in self.last:
             self.last.clear()  # free its features first
             checkpoint = train(plan, report)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import fsz
-from fsz.cli.comparing import end_with_problems, job_as_json, print_tables
+from fsz.cli.grid_output import end_with_problems, job_as_json, print_tables
 from fsz.cli.options import (
     Datasets,
     GpuShare,

@@ -9,6 +9,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from fsz.data.dataset import Dataset
 from fsz.data.features import Rescaling
 from fsz.data.pixels.preprocessing import Preprocessing
 from fsz.errors import InputError, listed
@@ -39,6 +40,7 @@ class History(BaseModel):
     tuned: Tuned | None = None
     dataset: str | None = None
     """The name of the one that it learnt from. Read `trained_on`."""
+    data_key: str | None = None
     protocol: str
     holds_out: Literal["classes", "images"]
     settings: Settings
@@ -58,10 +60,14 @@ class History(BaseModel):
     above: dict[str, tuple[str, ...]] = {}
     """The ancestors of those coarse classes."""
 
-    @property
-    def trained_on(self) -> str | None:
-        """An earlier release stored only the origin, which for a user's data was its name."""
-        return (self.dataset or self.origin) if self.train_classes else None
+    def trained_on(self, tested: Dataset) -> str | None:
+        """The name of what it learnt from, which is that of `tested` only if it is that data."""
+        if not self.train_classes:
+            return None
+        if self.data_key == tested.digest:
+            return tested.name
+        name = self.dataset or self.origin  # all that an earlier release stored
+        return f"another {name}" if self.data_key and name == tested.name else name
 
 
 @dataclass(frozen=True)

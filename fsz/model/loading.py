@@ -56,7 +56,7 @@ class ModelLoader:
         options, history = self.options, self.checkpoint and self.checkpoint.history
         backbone = self.settings.backbone
         own_size = None if history else _own_size(backbone)
-        return DataRequest(
+        request = DataRequest(
             dataset=options.dataset,
             data_dir=options.data_dir,
             classes=options.classes,
@@ -68,6 +68,14 @@ class ModelLoader:
             whole_images=any(getattr(b.target, "whole_images", False) for b in backbone.leaves()),
             name=options.dataset_name,
         )
+        if options.train_dataset is None or options.crosses_domains:
+            return request
+        return replace(  # it is the training data too
+            request,
+            classes=options.classes or options.train_classes,
+            options=self.settings.train_dataset | self.settings.dataset,
+            name=options.dataset_name or options.train_dataset_name,
+        )
 
     def training_request(self) -> DataRequest:
         """The same for `train_dataset`."""
@@ -76,7 +84,7 @@ class ModelLoader:
             dataset=self.options.train_dataset,
             classes=self.options.train_classes,
             options=self.settings.train_dataset,
-            name=None,
+            name=self.options.train_dataset_name,
         )
 
     def model(

@@ -38,17 +38,17 @@ def method_settings(
     `added` is a wrapper with its options, for a method that has neither it nor an adapter.
     """
     base, *added_wrappers = split_method(registry, options.method or "")
-    table = _filled_in(_method_table(registry, base, options), options)
+    table = _filled_in(method_table(registry, base, options), options)
     table = {key: value for key, value in table.items() if key not in (_SCHEDULE_OF, _IMAGE_SIZE)}
     for wrapper in added_wrappers:
-        if wrapper in _names(table, "wrappers"):
+        if wrapper in names_in(table, "wrappers"):
             raise InputError(f"{base} already has the wrapper '{wrapper}'. Leave out +{wrapper}.")
-        table["wrappers"] = [*_names(table, "wrappers"), wrapper]
+        table["wrappers"] = [*names_in(table, "wrappers"), wrapper]
 
     overrides = options.overrides
     table = _laid_over(_with_wrapper(table, added), overrides)
     if options.steps is not None:
-        for stage in _names(table, "stages"):
+        for stage in names_in(table, "stages"):
             if stage in table and "steps" not in as_table(overrides.get(stage)):
                 table = overlay(table, {stage: {"steps": options.steps}})
     return _Resolver(registry, table, overrides).settings()
@@ -57,13 +57,13 @@ def method_settings(
 def schedule_of(registry: Registry, options: RunOptions) -> str | None:
     """Whose training schedule the method's rows name under these options."""
     base = split_method(registry, options.method or "")[0]
-    return _method_table(registry, base, options).get(_SCHEDULE_OF)
+    return method_table(registry, base, options).get(_SCHEDULE_OF)
 
 
 def image_size_of(registry: Registry, options: RunOptions) -> int | None:
     """The size that the method's rows ask for, if any."""
     base = split_method(registry, options.method or "")[0]
-    size = _method_table(registry, base, options).get(_IMAGE_SIZE)
+    size = method_table(registry, base, options).get(_IMAGE_SIZE)
     return RunOptions.parse({"image_size": size}).image_size
 
 
@@ -78,11 +78,11 @@ def tuning_of(registry: Registry, method: str) -> Tuned | None:
     return Tuned(tried=sum(search.tried for search in searches), datasets=datasets)
 
 
-def _method_table(registry: Registry, method: str, options: RunOptions) -> Table:
+def method_table(registry: Registry, method: str, options: RunOptions) -> Table:
     table = {key: registry.default(key) for key in ("backbone", "prototypes")}
     for layer in _all_layers(registry, method, options):
         table = _laid_over(table, layer)
-        if _SCHEDULE_OF not in layer and layer.keys() & {"stages", *_names(table, "stages")}:
+        if _SCHEDULE_OF not in layer and layer.keys() & {"stages", *names_in(table, "stages")}:
             table.pop(_SCHEDULE_OF, None)  # the schedule is no longer the one that was named
     return table
 
@@ -107,7 +107,7 @@ def restored_settings(
 
 
 def _with_wrapper(table: Table, wrapper: Table | None) -> Table:
-    names = _names(table, "wrappers")
+    names = names_in(table, "wrappers")
     adapts = as_table(table.get("adapter")).get("name", "none") != "none"
     if not wrapper or adapts or wrapper["name"] in names:
         return table
@@ -140,7 +140,7 @@ def _layers(registry: Registry, method: str, row: Table, options: RunOptions) ->
     protocol = registry.default("protocol")
     if options.protocol and not options.crosses_domains:
         protocol = options.protocol
-    stages = _names(row, "stages")  # a stage may bear a protocol's name
+    stages = names_in(row, "stages")  # a stage may bear a protocol's name
     protocols = [name for name in registry.names("protocols") if name not in stages]
     layers = [row, below(row, options.budget)]
     if protocol in protocols:
@@ -173,7 +173,7 @@ def _laid_over(table: Table, layer: Table) -> Table:
     gone: set[str] = set()
     for key in _LISTS:
         if key in layer:
-            gone |= set(_names(table, key)) - set(_names(layer, key))
+            gone |= set(names_in(table, key)) - set(names_in(layer, key))
     return overlay({key: value for key, value in table.items() if key not in gone}, layer)
 
 
@@ -188,7 +188,7 @@ def _filled_in(value: Any, options: RunOptions) -> Any:
     return value
 
 
-def _names(table: Mapping[str, Any], key: str) -> list[str]:
+def names_in(table: Mapping[str, Any], key: str) -> list[str]:
     value = table.get(key, [])
     if isinstance(value, str):
         value = [name.strip() for name in value.split(",") if name.strip() not in ("", "none")]
@@ -217,14 +217,14 @@ class _Resolver:
             adapter=self._single("adapter"),
             transforms=self._listed("transforms"),
             wrappers=self._listed("wrappers"),
-            stages={name: self._stage(name) for name in _names(self.table, "stages")},
+            stages={name: self._stage(name) for name in names_in(self.table, "stages")},
             dataset=as_table(self.table.get("dataset")),
             train_dataset=as_table(self.table.get("train_dataset")),
             protocol=as_table(self.table.get("protocol")),
         )
 
     def _refuse_unknown_keys(self) -> None:
-        members = [name for key in _LISTS for name in _names(self.table, key)]
+        members = [name for key in _LISTS for name in names_in(self.table, key)]
         known = [*_KIND_OF_SINGLE, *members, *NOT_PARTS]
         for key, value in self.table.items():
             options = [name for name in as_table(value) if name != "name"]
@@ -271,7 +271,7 @@ class _Resolver:
 
     def _listed(self, kind: str) -> tuple[PartSettings, ...]:
         parts = []
-        for name in _names(self.table, kind):
+        for name in names_in(self.table, kind):
             table = as_table(self.table.get(name))
             switched_on = table.get("name", True)
             if switched_on not in (True, False):

@@ -22,7 +22,8 @@ def published(
     if other_parts or other_tasks or other_protocol or other_data or wrapped:
         return None
     row = registry.find("methods", options.method or "").target
-    figures = row.get("published", {}).get(division.test.dataset.name, {})
+    name = options.dataset if isinstance(options.dataset, str) else division.test.dataset.name
+    figures = row.get("published", {}).get(name, {})
     if not (accuracy := figures.get(f"{tasks.ways}w{tasks.shots}s")):
         return None
     papers = method_settings(registry, replace(options, budget="paper", set=None, steps=None))

@@ -73,7 +73,7 @@ def _planned(options: RunOptions, registry: Registry, shared: Shared, steps_code
     model = loader.model(source.store, source.rows, division.train, shared.lenders)
     learns = not checkpoint and _settle_learning(model, division, options, loader.device)
     if options.crosses_domains and not learns:  # the other dataset then plays no part
-        alone = replace(options, train_dataset=None, train_classes=None)
+        alone = options.without_source()
         return _planned(alone, registry, shared, steps_code)
     if not checkpoint:
         shared.remember(model)
@@ -93,7 +93,7 @@ def _planned(options: RunOptions, registry: Registry, shared: Shared, steps_code
     tasks_key = _tasks_key(tasks, protocol_settings, options.seed)
     if model.uses_names:
         tasks_key = digest(tasks_key, dataset.texts)
-    shown = label, source.name, tuned, options.budget, options.thumbnails
+    shown = label, source.name, source.digest, tuned, options.budget, options.thumbnails
     plan = Plan(
         options=options,
         label=label,

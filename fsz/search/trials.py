@@ -22,6 +22,7 @@ from fsz.runtime.files import digest
 from fsz.search.choices import with_choice
 from fsz.search.proposals import Choice
 from fsz.settings.request import RunOptions
+from fsz.settings.tables import nested
 from fsz.train.rehearsal import require_memory
 from fsz.train.tracking import Tracking, tracker_classes
 from fsz.train.training import steps_code, train
@@ -103,15 +104,13 @@ def _on_validation_data(cell: RunOptions, test: Plan) -> RunOptions:
     """Of the dataset that trains, and with no more ways than it has classes."""
     options = replace(cell, split="val")
     if cell.crosses_domains:
-        reading = {"dataset": test.model.settings.train_dataset}
+        reading = {"dataset": test.model.settings.train_dataset, "train_dataset": {}}
         options = replace(
-            options,
+            options.without_source(),
             dataset=cell.train_dataset,
-            dataset_name=None,
+            dataset_name=cell.train_dataset_name,
             classes=cell.train_classes,
-            train_dataset=None,
-            train_classes=None,
-            set={k: v for k, v in (cell.set or {}).items() if k != "train_dataset"} | reading,
+            set=nested(cell.set or {}) | reading,
         )
     classes = len(test.division.val.classes)
     plain_episodes = test.protocol.holds_out == "classes" and not test.tasks.title

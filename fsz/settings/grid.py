@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from fsz.errors import InputError, require_within, unknown
-from fsz.settings.grid_datasets import pop_datasets
+from fsz.settings.grid_datasets import merged, pop_datasets, with_source_options
 from fsz.settings.grid_file import read_grid
 from fsz.settings.options import checked
 from fsz.settings.request import RunOptions, same_data
-from fsz.settings.tables import Table, as_list, nested, overlay
+from fsz.settings.tables import Table, as_list
 
 _MOST_SEEDS, _MOST_IMBALANCES, _MOST_CELLS = 1000, 20, 100_000
 _PER_METHOD = (
@@ -51,7 +51,7 @@ def expand_grid(methods: str | Path | Sequence[str | Mapping[str, Any]], options
     for one, several in (("dataset", "datasets"), ("train_dataset", "train_datasets")):
         if options.keys() & {one, several}:
             grid = {key: value for key, value in grid.items() if key not in (one, several)}
-    grid = _merged(grid, options)
+    grid = merged(grid, options)
     datasets = pop_datasets(grid)
     entries, shapes, seeds = _pop_entries(grid), _pop_shapes(grid), _pop_seeds(grid)
     entries = _for_each_source(entries, grid)
@@ -69,15 +69,16 @@ def expand_grid(methods: str | Path | Sequence[str | Mapping[str, Any]], options
     cells: list[RunOptions] = []
     rows: list[tuple[str, Any]] = []
     for entry in entries:
-        own = _merged(grid, entry)
+        own = merged(grid, entry)
         imbalances = _pop_imbalances(own, named="imbalance" in options)
         label, source = RunOptions.parse(own).label_from(), own.get("train_dataset")
         if any(label == other and same_data(source, its) for other, its in rows):
             raise InputError(f"'{label}' is in the comparison twice. Remove or label one.")
         rows.append((label, source))
+        own = with_source_options(own, datasets)
         # Shapes come innermost, so that they share one model and its features.
         for seed, dataset in itertools.product([0] if own.get("checkpoint") else seeds, datasets):
-            on_dataset = _merged(_merged(own, dataset), entry)
+            on_dataset = merged(merged(own, dataset), entry)
             on_dataset.pop("imbalances", None)
             for imbalance, (ways, shots) in itertools.product(imbalances, shapes):
                 cell = {"ways": ways, "shots": shots, "imbalance": imbalance}
@@ -148,8 +149,3 @@ def _baseline_label(baseline: str, cells: list[RunOptions], labels: list[str]) -
     if len(named) != 1:
         raise unknown("baseline", baseline, labels)
     return named.pop()
-
-
-def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
-    lower, upper = (nested(checked("set", table.get("set") or {}, Table)) for table in (base, over))
-    return {**base, **over, "set": overlay(lower, upper)}

@@ -8,7 +8,7 @@ from typing import Any
 from fsz.errors import InputError, unknown
 from fsz.settings.options import checked
 from fsz.settings.request import same_data
-from fsz.settings.tables import Table
+from fsz.settings.tables import Table, nested, overlay
 
 _PER_DATASET = ("dataset", "dataset_name", "data_dir", "classes", "split", "image_size", "set")
 
@@ -68,3 +68,20 @@ def _tell_apart(name: str, namesakes: list[Table]) -> None:
 
 def _full(path: str | Path) -> Path:
     return Path(path).expanduser().resolve()
+
+
+def with_source_options(options: Table, datasets: list[Table]) -> Table:
+    """If its training data is among the `datasets`, it is read as it is there."""
+    source = options.get("train_dataset")
+    found = [each for each in datasets if source is not None and same_data(each["dataset"], source)]
+    if not found:
+        return options
+    there = merged(options, found[0])
+    reading = {f"train_{key}": there.get(key) for key in ("classes", "dataset_name")}
+    return merged(reading | {"set": {"train_dataset": there["set"].get("dataset", {})}}, options)
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
+    """Two tables of a run's options, with their `set` laid over each other."""
+    lower, upper = (nested(checked("set", table.get("set") or {}, Table)) for table in (base, over))
+    return {**base, **over, "set": overlay(lower, upper)}

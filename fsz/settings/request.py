@@ -1,7 +1,7 @@
 """The options of a run, declared once for Python, the command line and grid files."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -105,6 +105,7 @@ class RunOptions:
         None, "Training", "Train on this dataset, and only test on --dataset.", _TEXT
     )
     train_classes: Path | None = _option(None, "Training", "As --classes, for --train-dataset.")
+    train_dataset_name: str | None = _option(None, "Training", "As --dataset-name, for the same.")
     budget: Literal["quick", "paper"] = _option(
         "quick", "Training", "Minutes on two cores, or the paper's own schedule."
     )
@@ -136,7 +137,7 @@ class RunOptions:
         if options.checkpoint:
             options.refuse(_OF_TRAINING, "--checkpoint")
         if options.train_dataset is None:
-            options.refuse(["train_classes"], "no --train-dataset")
+            options.refuse(("train_classes", "train_dataset_name"), "no --train-dataset")
         typed = nested(options.set or {})
         for name in _PARTS:
             both = getattr(options, name), as_table(typed.get(name)).get("name")
@@ -161,6 +162,9 @@ class RunOptions:
     def crosses_domains(self) -> bool:
         """Whether it trains on another dataset than it is tested on."""
         return self.train_dataset is not None and not same_data(self.train_dataset, self.dataset)
+
+    def without_source(self) -> "RunOptions":
+        return replace(self, train_dataset=None, train_classes=None, train_dataset_name=None)
 
     def label_from(self, base: str | None = None) -> str:
         """The run's own label, or else the method and each override as typed."""

@@ -63,6 +63,7 @@ def train(plan: Plan, report: Report = unreported, kept: KeptBanks | None = None
         train_seed=plan.options.train_seed,
         tuned=plan.tuned,
         dataset=source.name if plan.learns else None,
+        data_key=source.digest if plan.learns else None,
         protocol=plan.training_protocol_name,
         holds_out=plan.training_protocol.holds_out,
         settings=settings.model_copy(update={"dataset": {}, "protocol": {}}),
