@@ -107,5 +107,10 @@ def _print_table(title: str, found: "ReportTable") -> None:
         return Text.assemble((plain(text.main), "bold" * text.bold), (below, "dim"))
 
     line(f"\n{title}", "bold")
-    console.print(table(found.flat_header, ([cell(text) for text in row] for row in found.rows)))
+    built = table(found.flat_header, ([cell(text) for text in row] for row in found.rows))
+    longest_word = max(len(word) for row in found.rows for word in [*row[0].main.split(), ""])
+    # The terminal's width is otherwise shared evenly, which breaks names inside their words.
+    if len(found.header) > 4 and console.width >= longest_word + 9 * (len(found.header) - 1):
+        built.columns[0].width = max(longest_word, len(found.header[0]))
+    console.print(built)
     console.print(plain(found.caption), style="dim")

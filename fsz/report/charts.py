@@ -161,7 +161,9 @@ class Charts:
                     axes.plot(steps, values, markersize=size, **self.styles[row])
                 start += stage.steps
         panels[0].set(ylabel="Training loss")
-        panels[0].set_yscale("symlog", linthresh=0.01)
+        low, high = panels[0].dataLim.intervaly
+        if high > 20 * low:  # a narrower range would get no ticks
+            panels[0].set_yscale("symlog", linthresh=0.01)
         panels[0].yaxis.set_major_formatter("{x:g}")
         panels[1].set(ylabel="Validation (%)", xlabel="Step")
         canvas.set_figheight(4.2)

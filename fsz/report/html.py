@@ -17,7 +17,7 @@ from fsz.report.charts import Chart, Charts, fullest
 from fsz.report.contents import Contents
 from fsz.report.figure import Figure
 from fsz.report.pages import data_uri, picture_uri, rendered
-from fsz.report.tables import notes_of, tables_of
+from fsz.report.tables import TIE, notes_of, tables_of
 from fsz.report.wrapping import pieces
 from fsz.results.comparison import Section
 from fsz.results.result import Result
@@ -85,6 +85,7 @@ def _plugin_figures(
     section: Section, registry: Registry, thumbnails: bool, notes: list[str]
 ) -> Iterator[dict[str, str]]:
     runs = [(name, run, _shown(run, thumbnails)) for name, run in _best_first(section)]
+    runs.sort(key=lambda each: each[1].shots == 1)  # one shot leaves little to picture
     for kind in registry.names("figures"):
         try:
             figure: Figure = registry.load("figures", kind)()
@@ -123,4 +124,5 @@ def html(contents: Contents, registry: Registry, thumbnails: bool) -> str:
         runs=len(runs),
         versions=versions,
         pieces=pieces,
+        tie=TIE,
     )

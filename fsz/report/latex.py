@@ -7,6 +7,7 @@ from fsz.report.contents import Contents
 from fsz.report.latex_text import escaped
 from fsz.report.opening import any_tuned, opening_table, runs_of, scope_of
 from fsz.report.tables import TIE, Table, Text, distinct, notes_of, tables_of
+from fsz.report.wrapping import wrapped
 from fsz.results.overview import Overview
 from fsz.results.result import Result
 
@@ -17,6 +18,8 @@ _PREAMBLE = r"""\documentclass{article}
 \setlength{\LTcapwidth}{0.9\textwidth}
 \begin{document}"""
 _COLUMNS_ON_A_PAGE = 6
+_PAGE_WIDTH, _NAME_WIDTHS = 105, (16, 36)
+"""In characters. A longer name continues on further lines."""
 _MARKS: dict[str, Callable[[Result], str | None]] = {
     "T": lambda run: "transductive" if run.transductive else None,
     "N": lambda run: "uses class names" if run.class_names else None,
@@ -58,20 +61,31 @@ def _stacked(title: str, own: Mapping[str, str]) -> str:
 
 def tabular(contents: Contents) -> str:
     overview, own = Overview.of(contents.sections), contents.latex
-    table = opening_table(overview, best_first=False)
+    table = opening_table(overview, ranked=False)
     marks = _marks(overview)
     width = len(table.header)
     lines = [r"% Needs \usepackage{booktabs}. For the caption:"]
     lines += [f"% {line}" for line in _wrapped(escaped(table.caption), 98)]
-    lines += [rf"\begin{{tabular}}{{@{{}}l{'c' * (width - 1)}@{{}}}}", r"\toprule"]
+    lines += [
+        rf"\begin{{tabular}}{{@{{}}l*{{{width - 1}}}{{@{{\hspace{{0.7em}}}}l}}@{{}}}}",
+        r"\toprule",
+    ]
     lines += _group_lines(table, own)
     lines += [_line([_name(title, own) for title in table.header]), r"\midrule"]
+    figures_width = sum(_widths(table)[1:])
+    name_width = min(max(_PAGE_WIDTH - figures_width, _NAME_WIDTHS[0]), _NAME_WIDTHS[1])
     for name, *figures in table.rows:
         letters = "".join(letter for letter, rows in marks.items() if name.main in rows)
         marked = rf"\textsuperscript{{{letters}}}" if letters else ""
-        lines.append(_line([_name(name.main, own) + marked, *map(_figure, figures)]))
+        pieces = [name.main] if name.main in own else wrapped(name.main, name_width).split("\n")
+        texts = [_name(piece, own if len(pieces) == 1 else {}) for piece in pieces]
+        texts[-1] += marked
+        lines.append(_line([texts[0], *map(_figure, figures)]))
+        lines += [_line([rf"\quad{{}}{text}"]) for text in texts[1:]]
     lines.append(r"\bottomrule")
-    for note in _footnotes(overview, marks, table):
+    # A line of the notes, in its smaller type, must not widen the table.
+    room = figures_width + min(_widths(table)[0], name_width)
+    for note in map(escaped, _wrapped(_footnote(overview, marks), max(30, room * 5 // 4))):
         lines.append(rf"\multicolumn{{{width}}}{{@{{}}l@{{}}}}{{\scriptsize {note}}} \\[-2pt]")
     return "\n".join([*lines, r"\end{tabular}", ""])
 
@@ -97,7 +111,7 @@ def _marks(overview: Overview) -> dict[str, dict[str, str]]:
     return marks
 
 
-def _footnotes(overview: Overview, marks: dict[str, dict[str, str]], table: Table) -> list[str]:
+def _footnote(overview: Overview, marks: dict[str, dict[str, str]]) -> str:
     """What the figures cannot be read without, since a caption may be rewritten."""
     cells = [cell for column in overview.columns for cell in column.cells.values()]
     over = distinct(cell.interval_meaning.partition(" over ")[2] for cell in cells)
@@ -110,11 +124,13 @@ def _footnotes(overview: Overview, marks: dict[str, dict[str, str]], table: Tabl
     if any_tuned(overview):
         sentences.append("Tried: settings searched on validation data")
     sentences += [f"{letter}: {distinct(rows.values())}" for letter, rows in marks.items() if rows]
-    text = " ".join(f"{sentence}." for sentence in sentences if sentence)
-    # A line of the notes must not widen the table.
-    columns = zip(table.header, *([text.main for text in row] for row in table.rows), strict=True)
-    room = sum(max(map(len, column)) for column in columns)
-    return [escaped(line) for line in _wrapped(text, max(30, room))]
+    return " ".join(f"{sentence}." for sentence in sentences if sentence)
+
+
+def _widths(table: Table) -> list[int]:
+    """Of each column, roughly, in characters."""
+    cells = ([text.main.replace(" ± ", "±") for text in row] for row in table.rows)
+    return [1 + max(map(len, column)) for column in zip(table.header, *cells, strict=True)]
 
 
 def _wrapped(text: str, width: int) -> list[str]:

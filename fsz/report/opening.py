@@ -13,6 +13,7 @@ from fsz.report.tables import (
     accuracy_text,
     auroc_text,
     distinct,
+    interval_meanings,
     what_all_share,
 )
 from fsz.results.comparison import Cell, Column, Section
@@ -28,10 +29,12 @@ class _Figures(NamedTuple):
     by_row: dict[str, Text]
 
 
-def opening_table(overview: Overview, best_first: bool = True) -> Table:
+def opening_table(overview: Overview, ranked: bool = True) -> Table:
+    """If `ranked`, the best method comes first, and the summary before the datasets."""
     columns = [*_of_datasets(overview), *_summaries(overview)]
     rows = overview.rows
-    if best_first:
+    if ranked:
+        columns = [*_summaries(overview), *_of_datasets(overview)]
         rows = sorted(rows, key=lambda row: -overview.means.get(row, -1))
     cells = [
         [
@@ -123,7 +126,7 @@ def _caption(overview: Overview) -> str:
     scope = scope_of(overview)
     sentences = [
         f"Accuracy in percent{scope and f': {scope}'}.",
-        f"± is a {distinct(cell.interval_meaning for cell in cells)}.",
+        f"± is a {interval_meanings(cells)}.",
         f"Bold is significantly above the rest of its column, and {TIE} marks a tie for the top.",
     ]
     if len(overview.sections) > 1 and overview.means:

@@ -91,6 +91,12 @@ def auroc_text(cell: Cell) -> Text:
     return Text(ABSENT if mean is None else f"{mean:.2f}{f' ± {interval:.2f}' if interval else ''}")
 
 
+def interval_meanings(cells: Iterable[Cell]) -> str:
+    meanings = sorted({cell.interval_meaning for cell in cells})
+    mixed = len(meanings) > 1 and "Wilson" in meanings[-1]
+    return " or a ".join(meanings) + ", where those are few and it is wider" * mixed
+
+
 def what_all_share(section: Section) -> str:
     return f" Every row has {', '.join(section.shared)}." if section.shared else ""
 
@@ -108,7 +114,7 @@ def accuracy_table(section: Section) -> Table:
         row[0] = Text(name, distinct(map(setting, own)) + _unlike_the_published(own))
     runs = [run for *_, cell in section.cells() for run in cell.runs]
     sources = distinct(run.published.source for run in runs if run.published)
-    meanings = distinct(cell.interval_meaning for *_, cell in section.cells())
+    meanings = interval_meanings(cell for *_, cell in section.cells())
     caption = (
         f"Accuracy in percent. ± is a {meanings}; it does not "
         "cover retraining, which sd, the standard deviation over training seeds, does. Bold is "

@@ -41,7 +41,7 @@ def markdown(contents: Contents) -> str:
 
 
 def markdown_table(contents: Contents) -> str:
-    table = opening_table(Overview.of(contents.sections), best_first=False)
+    table = opening_table(Overview.of(contents.sections), ranked=False)
     return "\n".join(_markdown_table(table)) + "\n"
 
 

@@ -10,7 +10,7 @@ def pieces(text: str) -> list[str]:
     found = []
     for word in re.findall(r"\S+\s*|\s+", text):
         long = len(word) > _LONGEST_UNBROKEN
-        found += re.split(r"(?<=[/=+_])(?=\w)", word) if long else [word]
+        found += re.split(r"(?<=[/=+])(?=\w)", word) if long else [word]
     return found
 
 

@@ -5,8 +5,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 import fsz
-
-_LEAST_LOG = -60  # lower ones give subnormal probabilities, which are slow
+from fsz_plugins.heads.tuned import LEAST_LOG
 
 
 class Paddle(fsz.Head):
@@ -39,7 +38,7 @@ class Paddle(fsz.Head):
             query, means = query / ranges, means / ranges
         w, v, sums = means, torch.zeros_like(means[..., :1]), means * shots
         for _ in range(self.steps):
-            u = self._logits(query, w, v).log_softmax(1).clamp_min(_LEAST_LOG).exp()
+            u = self._logits(query, w, v).log_softmax(1).clamp_min(LEAST_LOG).exp()
             won = u.sum(2, keepdim=True)
             v = 1 + (won / query.shape[1] + 1e-6).log()
             w = torch.baddbmm(sums, u, query) / (shots + won)

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import fsz
-from fsz_plugins.heads.rectified import support_mean
 
 
 class PtMap(fsz.Head):
@@ -37,7 +36,7 @@ class PtMap(fsz.Head):
         support, centres = task.support, fsz.masked_mean(task.slots, task.slot_mask)
         if self.centred:
             query = F.normalize(query - query.mean(1, keepdim=True), dim=2)
-            support = F.normalize(support - support_mean(task).unsqueeze(1), dim=3)
+            support = F.normalize(support - task.shots.mean().unsqueeze(1), dim=3)
             centres = fsz.masked_mean(support, task.mask)
         shots = task.mask.sum(2, keepdim=True)
         support = fsz.masked_mean(support, task.mask) * shots

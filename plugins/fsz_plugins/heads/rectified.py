@@ -13,14 +13,9 @@ from fsz_plugins.heads.metric import cosines
 _GRAM_ROWS = 128
 
 
-def support_mean(task: fsz.Task) -> Tensor:
-    """The mean of all the shots of each episode, `[E, 1, D]`."""
-    return fsz.masked_mean(task.support.flatten(1, 2)[:, None], task.mask.flatten(1)[:, None])
-
-
 def shifted(query: Tensor, task: fsz.Task) -> Tensor:
     """The queries, moved onto the support set's mean."""
-    return query + (support_mean(task) - query.mean(1, keepdim=True))
+    return query + (task.shots.mean() - query.mean(1, keepdim=True))
 
 
 def rectified_over_images(query: Tensor, task: fsz.Task, sharpness: float, top: int) -> Tensor:
@@ -47,7 +42,7 @@ def rectified_over_classes(query: Tensor, task: fsz.Task, sharpness: float) -> T
 
     That draws the means towards the origin, so it is measured from the support set's mean.
     """
-    shots, origin = task.shots, support_mean(task)
+    shots, origin = task.shots, task.shots.mean()
     images = torch.cat([shots.features, query], 1) - origin
     means = fsz.masked_mean(task.slots, task.slot_mask) - origin
     similar = cosines(images, means).mT  # [E, W, N + Q]

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import fsz
 
-_LEAST_LOG = -60  # lower ones give subnormal probabilities, which are slow
+LEAST_LOG = -60  # lower ones give subnormal probabilities, which are slow
 
 
 class Tuned(fsz.Head):
@@ -76,7 +76,7 @@ class Tuned(fsz.Head):
         adam = _Adam(centres, self.lr, gradient_scale=self.scale)
         for _ in range(self.steps):
             closeness = self._closeness(centres, points, lengths)
-            log_p = (self.scale * closeness).log_softmax(1).clamp_min_(_LEAST_LOG)
+            log_p = (self.scale * closeness).log_softmax(1).clamp_min_(LEAST_LOG)
             slopes = log_p.exp()  # p, which the next two calls turn into slopes
             _to_cross_entropy_slopes(slopes[..., of_shots], one_hot, shot_weights)
             if self.transductive:
@@ -131,7 +131,7 @@ def _certainty(log_p: Tensor, order: Tensor | float | None) -> Tensor:
     """Minus an entropy's derivative in p, but for a constant: log p, or a pᵃ⁻¹ / (a - 1)."""
     if order is None:
         return log_p
-    return (log_p * (order - 1)).clamp_min_(_LEAST_LOG / 3).exp_().mul_(order / (order - 1))
+    return (log_p * (order - 1)).clamp_min_(LEAST_LOG / 3).exp_().mul_(order / (order - 1))
 
 
 def _to_cross_entropy_slopes(p: Tensor, one_hot: Tensor, weights: Tensor) -> None:
