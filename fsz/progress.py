@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from weakref import WeakKeyDictionary
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -12,6 +13,7 @@ Advance = Callable[..., None]
 
 _SECONDS_BETWEEN_LOG_LINES = 20
 _bars: ContextVar[Progress | None] = ContextVar("bars", default=None)
+_said: WeakKeyDictionary[Progress, set[str]] = WeakKeyDictionary()
 
 
 def plain(text: object) -> str:
@@ -53,7 +55,10 @@ def showing(enabled: bool = True) -> Iterator[None]:
 
 
 def say(message: str) -> None:
-    if bars := _bars.get():
+    """Once for a command, however many runs it has."""
+    bars = _bars.get()
+    if bars and message not in _said.setdefault(bars, set()):
+        _said[bars].add(message)
         bars.console.print(plain(message), style="dim", soft_wrap=True)
 
 

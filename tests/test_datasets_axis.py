@@ -216,3 +216,30 @@ def test_training_data_is_read_and_named_as_it_is_among_the_datasets():
     assert done.results[0].recipe_key == done.results[1].recipe_key
     alone = fsz.run("protonet", train_dataset="a/photos", dataset="b/photos", **QUICK)
     assert (alone.dataset, alone.trained_on) == ("photos", "another photos")
+
+
+class BrightInk(fsz.Source):
+    image_size, channels, public = 8, 1, True
+
+    def samples(self):
+        for number, image in enumerate(np.random.default_rng(0).integers(0, 99, (40, 8, 8))):
+            pixels = (255 - image if self.invert else image).astype(np.uint8)
+            label = number // 4
+            yield fsz.Sample(
+                pixels, f"c{label}", str(number), None, "train" if label < 5 else "test"
+            )
+
+
+class DarkInk(BrightInk):
+    invert = True
+
+
+@pytest.mark.parametrize(("source", "target"), [(BrightInk, DarkInk), (DarkInk, BrightInk)])
+def test_a_model_sees_another_benchmarks_ink_as_it_saw_its_own(source, target):
+    options = {"method": "simpleshot", "backbone": "identity", "shots": 1}
+    at_home = fsz.run(dataset=source(), **options)
+    for plan in (
+        plan_of(train_dataset=source(), dataset=target(), **options),
+        plan_of(method=None, checkpoint=at_home.directory, dataset=target(), shots=1),
+    ):
+        assert plan.dataset.store.read(plan.division.test.rows).max() < 99

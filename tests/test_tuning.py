@@ -120,7 +120,7 @@ def test_the_winner_is_the_best_on_validation_and_its_row_repeats_its_test(tune)
         ("test", 5, done.winner.settings["head.p"])
     }
     assert len(list(done.test.directory.rglob("result.json"))) == 2
-    with pytest.raises(fsz.InputError, match="that it was tuned on"):
+    with pytest.raises(fsz.InputError, match="that the search on features chooses by"):
         plan_of(
             method=done.name, plugins=["idea.py", done.file], dataset=same["dataset"], split="all"
         )
@@ -232,6 +232,26 @@ def test_a_bad_search_is_refused_before_any_trial(tune, monkeypatch, options, me
     monkeypatch.delattr("fsz.search.trials.train")
     with pytest.raises(fsz.InputError, match=message):
         tune(**options)
+
+
+def test_no_dataset_may_validate_on_anothers_test_classes(tune):
+    swapped = features(17, splits=SPLITS[:50] + SPLITS[:49:-1])
+    with pytest.raises(fsz.InputError, match=r"test split of features 1 holds classes \(c011"):
+        tune(dataset=None, datasets=[features(17, splits=SPLITS), swapped])
+    done = tune()
+    with pytest.raises(fsz.InputError, match="Tune for features alone"):
+        plan_of(method=done.name, plugins=["idea.py", done.file], dataset=swapped)
+
+
+def test_a_search_among_methods_on_held_out_images():
+    options = {"dataset": features(images=20), "protocol": "all-classes", "shots": 2}
+    done = fsz.tune(search={"method": "protonet,matching"}, steps=0, name="best", **options)
+    assert (
+        done.test.results[0].accuracy
+        == fsz.run(done.winner.settings["method"], steps=0, **options).accuracy
+    )
+    with pytest.raises(fsz.InputError, match="holds images that the search"):
+        plan_of(method="best", plugins=[done.file], dataset=options["dataset"], ways=2)
 
 
 def test_a_search_replaces_no_registry_that_it_did_not_write(tune):

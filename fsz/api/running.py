@@ -31,6 +31,7 @@ def run(method: str | None = None, *, progress: bool = False, **options: Any) ->
     ranks.join(choose_device(parsed.device))
     with bars.showing(progress and not ranks.rank()):
         runner = Runner(Registry(parsed.plugins or ()))
+        tracker_classes(parsed.track, runner.registry)  # a misspelt one is refused at once
         plan = runner.plan(parsed)
         return runner.carry_out(plan, parsed.out or DEFAULT_PARENT / directory_name(plan))
 

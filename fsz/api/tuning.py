@@ -103,7 +103,7 @@ def tune(
 
         chosen = with_choice(replace(first, image_size=options.get("image_size")), winner.settings)
         row = _about(chosen, space, tried, winner, metric) | row_of(chosen, registry)
-        ranks.from_first(lambda: file.write(tomli_w.dumps({"methods": {name: row}})))
+        ranks.from_first(lambda: file.write(_as_toml(name, row)))
         tests = [without_the_method(cell, name) for cell in grid.cells]
         grid = grid._replace(cells=tests, labels=[name], out=directory)
         test = run_grid(grid, workers, {name: row}, searching.here.shared)
@@ -142,6 +142,12 @@ def _free_name(name: str | None, options: RunOptions, registry: Registry) -> str
     return name
 
 
+def _as_toml(name: str, row: Table) -> str:
+    """What the method is comes first, and the long record of its search after that."""
+    search_last = dict(sorted(row.items(), key=lambda item: item[0] == "search"))
+    return tomli_w.dumps({"methods": {name: search_last}})
+
+
 def _best(trials: list[Trial]) -> Trial:
     """Of equals, the first."""
     scored = [trial for trial in trials if trial.score is not None]
@@ -153,13 +159,14 @@ def _best(trials: list[Trial]) -> Trial:
 def _about(
     chosen: RunOptions, space: Space, trials: list[Trial], winner: Trial, metric: str
 ) -> Table:
+    assert winner.data
     searched = {key: str(v) if isinstance(v, Range) else v for key, v in space.items()}
     return {
         "summary": f"{chosen.method}, with the best of {len(trials)} settings",
         "search": {
             "tried": len(trials),
             f"validation_{metric}": round(winner.score or 0, 2),
-            "datasets": winner.datasets,
             "space": searched,
+            **winner.data.model_dump(include={"datasets", "classes"}),
         },
     }

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import fsz
-from fsz.cli.grid_output import end_with_problems, job_as_json, print_tables
+from fsz.cli.grid_output import end_with_problems, job_as_json
 from fsz.cli.options import (
     Datasets,
     GpuShare,
-    IntervalOption,
     Overwrite,
     Ray,
     Shots,
@@ -60,7 +59,6 @@ def tune(
     train_seeds: Annotated[int, in_panel("Training", "Trainings of the winner.")] = 1,
     ray: Ray = None,
     gpu_share: GpuShare = 1.0,
-    interval: IntervalOption = "cautious",
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     **options: Any,
@@ -91,7 +89,9 @@ def tune(
         print_json(_as_json(tuning))
     else:
         _print_trials(tuning, metric)
-        print_tables(tuning.test, interval)
+        line("\nThe winner, on test data", "bold")
+        for result in tuning.test.results:
+            line(result)
         files = " ".join(f"--plugin {shlex.quote(str(file))}" for file in (*plugins, tuning.file))
         line(f"\nThe winner is now a method: {files} --method {tuning.name}")
     if failed := [trial for trial in tuning.trials if trial.error]:

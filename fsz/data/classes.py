@@ -82,9 +82,13 @@ def take_source_splits(classes: list[Class], index: Index) -> bool:
     splits = [{index.split[row] for row in found.rows} for found in classes]
     if any(None in of for of in splits) and any(of != {None} for of in splits):
         lacking = [index.name[r] for found in classes for r in found.rows if not index.split[r]]
+        having = (index.name[r] for found in classes for r in found.rows if index.split[r])
+        folder, *others = {name.partition("/")[0] for name in having}
+        apart = not others and not any(name.startswith(f"{folder}/") for name in lacking)
+        inside = f" To leave them out, name the folder '{folder}' inside it." if apart else ""
         raise InputError(
             f"These images have no split, though others do: {listed(lacking, 4)}. Give one to "
-            "every image, or to none."
+            f"every image, or to none.{inside}"
         )
     tested = [of for of in splits if "test" in of]
     if tested and all(of == {"test"} for of in tested):

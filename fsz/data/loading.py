@@ -44,6 +44,8 @@ class DataRequest:
     image_size: int | None = None
     preprocessing: Preprocessing | Rescaling | None = None
     """A trained model's, which then replaces the dataset's own."""
+    from_benchmark: bool = False
+    """That model trained on one. Each benchmark then makes its own ink bright, as that did."""
     rescale: bool = True
     whole_images: bool = False
     part: Part | None = None
@@ -68,6 +70,8 @@ class DataRequest:
             how = Preprocessing(default_size, source.channels, source.invert, levels=None)
             if not source.published:
                 how = replace(how, fit="squash" if self.whole_images else "auto", ground="auto")
+        if self.from_benchmark and source.public:
+            how = replace(how, invert=source.invert)
         if options and options.levels and options.levels[0] >= options.levels[1]:
             raise InputError("dataset.levels is [BLACK, WHITE], and the second must be larger.")
         chosen = {name: getattr(options, name, None) for name in ("fit", "levels", "bands")}

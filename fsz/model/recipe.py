@@ -72,10 +72,7 @@ def tuning_of(registry: Registry, method: str) -> Tuned | None:
     rows = _lineage(registry, split_method(registry, method)[0])
     tables = [row["search"] for row in rows if "search" in row]
     searches = checked(f"methods.{method}.search", tables, list[Tuned])
-    if not searches:
-        return None
-    datasets = {name: key for search in searches for name, key in search.datasets.items()}
-    return Tuned(tried=sum(search.tried for search in searches), datasets=datasets)
+    return Tuned.joined(searches) if searches else None
 
 
 def method_table(registry: Registry, method: str, options: RunOptions) -> Table:

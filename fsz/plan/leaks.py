@@ -12,6 +12,7 @@ from fsz.model.checkpoint import Checkpoint
 from fsz.model.stages import stages_of
 from fsz.plan.plan import Plan
 from fsz.plugins.registry import Registry
+from fsz.results.result import Tuned
 from fsz.results.store import MODEL, RESULT
 from fsz.settings.records import NOT_PARTS
 from fsz.settings.request import RunOptions
@@ -63,12 +64,24 @@ def refuse_leaks(plan: Plan, registry: Registry) -> None:
         _refuse_training_on_the_test(plan, registry)
     if lender := _run_that_lent_weights(plan, registry):
         _refuse_seen(_Seen.by(lender), test, holds_out)
-    if plan.tuned and test.name == "all" and plan.dataset.digest in plan.tuned.datasets.values():
-        raise InputError(
-            f"--split all would test {plan.model.method} on the classes that it was tuned on.",
-            [Remedy({"split": None})],
-            otherwise="Tune it on other data.",
-        )
+    if plan.tuned:
+        refuse_what_chose(plan.tuned, plan)
+
+
+def refuse_what_chose(tuned: Tuned, plan: Plan) -> None:
+    """Refuse to test a search's winner on its validation data, also within another dataset."""
+    test, dataset = plan.division.test, plan.dataset
+    clash = set(test.upright_names) & set(tuned.classes.get(dataset.origin, ()))
+    by_images = dataset.origin not in tuned.classes and dataset.digest in tuned.datasets.values()
+    if test.name == "val" or not (clash or (by_images and plan.protocol.holds_out == "classes")):
+        return
+    what = f"classes ({listed(sorted(clash), 4)})" if clash else "images"
+    raise InputError(
+        f"The {test.name} split of {dataset.name} holds {what} that the search on "
+        f"{listed(tuned.datasets)} chooses by.",
+        [Remedy({"split": None})] if test.name == "all" else [],
+        otherwise=f"Tune for {dataset.name} alone, under this protocol.",
+    )
 
 
 def _refuse_training_on_the_test(plan: Plan, registry: Registry) -> None:

@@ -126,7 +126,9 @@ def _planned(options: RunOptions, registry: Registry, shared: Shared, steps_code
 
 def _datasets(loader: ModelLoader, registry: Registry, shared: Shared) -> tuple[Dataset, Dataset]:
     """The one that trains, and the one that tests, which is read as the first is."""
-    request = loader.data_request()
+    request, checkpoint = loader.data_request(), loader.checkpoint
+    if checkpoint:
+        request = replace(request, from_benchmark=checkpoint.history.published)
     if not loader.options.crosses_domains:
         dataset = shared.dataset(request, registry)
         return dataset, dataset
@@ -135,7 +137,8 @@ def _datasets(loader: ModelLoader, registry: Registry, shared: Shared) -> tuple[
     except InputError as error:  # its advice names the options of --dataset
         advice = re.sub(r"(?<![\w/.'-])dataset\.(?=\w)", "train_dataset.", str(error))
         raise InputError(advice.replace("--classes", "--train-classes")) from None
-    dataset = shared.dataset(replace(request, preprocessing=source.preprocessing), registry)
+    request = replace(request, preprocessing=source.preprocessing, from_benchmark=source.published)
+    dataset = shared.dataset(request, registry)
     if dataset.input_shape != source.input_shape:
         raise InputError(
             f"{source.name} has inputs of the shape {list(source.input_shape)}, and {dataset.name} "

@@ -1,5 +1,6 @@
 """What a run found, as `result.json` holds it."""
 
+from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -82,6 +83,20 @@ class Tuned(_Record):
     """Distinct settings."""
     datasets: dict[str, str] = {}
     """Those whose validation data chose among them: each one's name and `data_key`."""
+    classes: dict[str, list[str]] = {}
+    """Their validation classes, by their origin. None of a dataset whose images were split."""
+
+    @classmethod
+    def joined(cls, searches: "list[Tuned]") -> "Tuned":
+        classes = defaultdict(set)
+        for search in searches:
+            for origin, names in search.classes.items():
+                classes[origin].update(names)
+        return cls(
+            tried=sum(search.tried for search in searches),
+            datasets={name: key for search in searches for name, key in search.datasets.items()},
+            classes={origin: sorted(names) for origin, names in classes.items()},
+        )
 
 
 class Result(_Record):

@@ -7,17 +7,19 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fsz.data.protocol import ImpossibleTaskError
 from fsz.errors import FszError, InputError
 from fsz.evaluate.evaluation import evaluate
 from fsz.evaluate.evaluator import Evaluator
 from fsz.evaluate.kept_banks import KeptBanks
+from fsz.plan.leaks import refuse_what_chose
 from fsz.plan.plan import Plan
 from fsz.plan.planning import make_plan
 from fsz.plan.shared import Shared
 from fsz.plugins.registry import Registry
+from fsz.results.result import Tuned
 from fsz.runtime.files import digest
 from fsz.search.choices import with_choice
 from fsz.search.proposals import Choice
@@ -35,8 +37,8 @@ class Trial(BaseModel):
     score: float | None = None
     """In percent: the mean over the search's datasets and shapes. None if it failed."""
     error: str | None = None
-    datasets: dict[str, str] = {}
-    """As `Tuned.datasets`."""
+    data: Tuned | None = Field(default=None, exclude=True)
+    """What it was scored on."""
 
 
 class Trials:
@@ -60,34 +62,39 @@ class Trials:
             plans = [self._plan(with_choice(cell, choice)) for cell in self.validation]
             key = digest([plan.run_key for plan in plans], self.metric)
             if key in finished:
-                return finished[key].model_copy(update={"settings": choice})
+                return finished[key].model_copy(
+                    update={"settings": choice, "data": _data_of(plans)}
+                )
             score = fmean(self._figure(plan, key) for plan in plans)
         except Exception as error:  # a value may break a plugin, and the other values go on
             cause = str(error) if isinstance(error, FszError) else repr(error)
             return Trial(key=key, settings=choice, error=cause)
-        datasets = {plan.dataset.name: plan.dataset.digest for plan in plans}
-        return Trial(key=key, settings=choice, score=score, datasets=datasets)
+        return Trial(key=key, settings=choice, score=score, data=_data_of(plans))
 
     def _plan(self, options: RunOptions) -> Plan:
         return make_plan(options, self.registry, self.shared, steps_code())
 
     def _validation_cells(self, choice: Choice) -> list[RunOptions]:
         """Planning the winner's test first refuses one that would fail after all the trials."""
-        found: dict[str, RunOptions] = {}
-        for cell in self.cells:
-            test = self._plan(with_choice(cell, choice))
+        tests = [self._plan(with_choice(cell, choice)) for cell in self.cells]
+        found: dict[str, tuple[RunOptions, Plan]] = {}
+        for cell, test in zip(self.cells, tests, strict=True):
             if self.metric != "accuracy" and not test.tasks.has_unknowns:
                 raise InputError(f"--metric {self.metric} needs an open-set --protocol.")
             options = _on_validation_data(cell, test)
             try:
-                found.setdefault(self._plan(with_choice(options, choice)).run_key, options)
+                plan = self._plan(with_choice(options, choice))
             except ImpossibleTaskError as error:
                 raise InputError(
                     f"A search chooses on validation data, and never on the test's. {error.args[0]}"
                     " Give it more validation classes, with a column `split` in --classes, or ask "
                     "for smaller tasks."
                 ) from None
-        return list(found.values())
+            found.setdefault(plan.run_key, (options, plan))
+        data = _data_of([plan for _, plan in found.values()])
+        for test in tests:
+            refuse_what_chose(data, test)
+        return [options for options, _ in found.values()]
 
     def _figure(self, plan: Plan, key: str) -> float:
         require_memory(plan)
@@ -98,6 +105,15 @@ class Trials:
                 evaluator = Evaluator(checkpoint.model, plan.device, self.banks)
                 tracking.result = result = evaluate(plan, checkpoint, evaluator)
         return getattr(result, self.metric)
+
+
+def _data_of(plans: list[Plan]) -> Tuned:
+    def of_one(plan: Plan) -> Tuned:
+        dataset, by_classes = plan.dataset, plan.protocol.holds_out == "classes"
+        classes = {dataset.origin: plan.division.test.upright_names} if by_classes else {}
+        return Tuned(tried=1, datasets={dataset.name: dataset.digest}, classes=classes)
+
+    return Tuned.joined(list(map(of_one, plans)))
 
 
 def _on_validation_data(cell: RunOptions, test: Plan) -> RunOptions:

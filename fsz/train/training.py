@@ -1,10 +1,12 @@
 """The step from a plan to a checkpoint."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from fsz.data.pixels.preprocessing import Preprocessing
 from fsz.evaluate.evaluation import evaluate
 from fsz.evaluate.kept_banks import KeptBanks
 from fsz.model.checkpoint import Checkpoint, History
@@ -86,10 +88,13 @@ def train(plan: Plan, report: Report = unreported, kept: KeptBanks | None = None
 def _continued(plan: Plan, earlier: Checkpoint) -> Checkpoint:
     """The same weights, with this run's overrides."""
     history = earlier.up_to_date().history
+    how = plan.dataset.preprocessing
+    if isinstance(how, Preprocessing) and isinstance(history.preprocessing, Preprocessing):
+        how = replace(how, invert=history.preprocessing.invert)  # a benchmark's own is not kept
     changes = {
         "label": plan.label,
         "context": plan.model.context,
-        "preprocessing": plan.dataset.preprocessing,
+        "preprocessing": how,
     }
     if plan.options.overrides or plan.options.image_size:
         changes["recipe_key"] = digest(history.recipe_key, plan.recipe_key)
