@@ -130,6 +130,7 @@ def run_grid(
             ModelLoader.of(cell, runner.registry)  # any other mistake stops all, before training
     for cell in () if workers.ray else grid.cells:  # Ray's workers may have paths that we lack
         require_known_dataset(cell.dataset, runner.registry)
+        require_known_dataset(cell.train_dataset, runner.registry)
     watch(comparison)
     for job in _on_ray(comparison, workers, rows) if workers.ray else _in_turn(comparison, runner):
         if job.result:

@@ -51,20 +51,28 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def with_run_options[F: Callable[..., None]](*names: str) -> Callable[[F], F]:
-    """Replace a command's `**options` by these options, or by all that it lacks."""
+def with_run_options[F: Callable[..., None]](
+    *names: str, first: str = "", hidden: tuple[str, ...] = ()
+) -> Callable[[F], F]:
+    """Replace a command's `**options` by these options, or by all that it lacks.
+
+    The help starts with the panel of its own option `first`. `hidden` ones are only refused.
+    """
 
     def decorate(command: F) -> F:
         own = dict(inspect.signature(command).parameters)
         del own["options"]
-        parameters = []
+        parameters = [own.pop(first)] if first else []
         for option in fields(RunOptions):
             if option.name in own:
                 parameters.append(own.pop(option.name))
             elif option.name in names or not names:
                 about = option.metadata
                 spec = typer.Option(
-                    flag(option.name), help=about["help"], rich_help_panel=about["panel"]
+                    flag(option.name),
+                    help=about["help"],
+                    rich_help_panel=about["panel"],
+                    hidden=option.name in hidden,
                 )
                 kind = about["typed_as"] or option.type
                 annotation = Annotated[kind, spec]  # type: ignore[valid-type]

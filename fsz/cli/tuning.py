@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 _SHOWN_TRIALS = 8
 
 
-@with_run_options()
+@with_run_options(first="search", hidden=("checkpoint", "label"))
 def tune(
     context: typer.Context,
     search: Annotated[

@@ -1,32 +1,28 @@
 """The step from options to a plan."""
 
-import os
 import platform
-import re
 import time
 from dataclasses import replace
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import torch
 
-from fsz.data.dataset import Dataset
-from fsz.data.protocol import Division, Protocol, Tasks
+from fsz.data.protocol import Division, Protocol
 from fsz.errors import InputError, flag
-from fsz.model.identity import parts_digest, settings_digest
 from fsz.model.loading import ModelLoader
 from fsz.model.model import Model
 from fsz.model.recipe import schedule_of, trains_as_usual, tuning_of
 from fsz.model.stages import stages_of
 from fsz.plan.advice import working_remedies
+from fsz.plan.datasets import source_and_target
+from fsz.plan.keys import data_key_of, recipe_key_of, tasks_key_of
 from fsz.plan.leaks import refuse_leaks
 from fsz.plan.literature import published
 from fsz.plan.plan import Plan
 from fsz.plan.refusals import refuse_misfits
 from fsz.plan.shared import Shared
 from fsz.plugins.registry import Registry
-from fsz.runtime import ranks
 from fsz.runtime.files import digest
 from fsz.runtime.tensors import tensor_digest
 from fsz.settings.options import construct, parameters_of, resolve_options
@@ -61,7 +57,7 @@ def _planned(options: RunOptions, registry: Registry, shared: Shared, steps_code
     protocol, protocol_settings = _protocol(options, loader.settings.protocol, registry)
 
     started = time.perf_counter()
-    source, dataset = _datasets(loader, registry, shared)
+    source, dataset = source_and_target(loader, registry, shared)
     data_seconds = time.perf_counter() - started
     division = protocol.divide(dataset, options.split)
     tasks = protocol.tasks(division, options.seed)
@@ -73,8 +69,7 @@ def _planned(options: RunOptions, registry: Registry, shared: Shared, steps_code
     model = loader.model(source.store, source.rows, division.train, shared.lenders)
     learns = not checkpoint and _settle_learning(model, division, options, loader.device)
     if options.crosses_domains and not learns:  # the other dataset then plays no part
-        alone = options.without_source()
-        return _planned(alone, registry, shared, steps_code)
+        return _planned(options.without_source(), registry, shared, steps_code)
     if not checkpoint:
         shared.remember(model)
     paired_tasks = None
@@ -85,14 +80,10 @@ def _planned(options: RunOptions, registry: Registry, shared: Shared, steps_code
     label = options.label_from(checkpoint.history.label if checkpoint else None)
     tuned = checkpoint.history.tuned if checkpoint else tuning_of(registry, options.method or "")
 
-    data_key = _data_key(division, _without_run_options(training_settings), loader.device)
-    if model.uses_names:
-        data_key = digest(data_key, source.texts)
-    recipe_key = digest(settings_digest(model.settings) or _unique(), data_key, steps_code)
+    data_key = data_key_of(model, division, _without_run_options(training_settings), loader.device)
+    recipe_key = recipe_key_of(model, data_key, steps_code)
     model_key = digest(recipe_key, tensor_digest(model.state_dict()), options.train_seed)
-    tasks_key = _tasks_key(tasks, protocol_settings, options.seed)
-    if model.uses_names:
-        tasks_key = digest(tasks_key, dataset.texts)
+    tasks_key = tasks_key_of(model, tasks, protocol_settings, options.seed)
     shown = label, source.name, source.digest, tuned, options.budget, options.thumbnails
     plan = Plan(
         options=options,
@@ -122,29 +113,6 @@ def _planned(options: RunOptions, registry: Registry, shared: Shared, steps_code
     refuse_misfits(plan, registry)
     refuse_leaks(plan, registry)
     return plan
-
-
-def _datasets(loader: ModelLoader, registry: Registry, shared: Shared) -> tuple[Dataset, Dataset]:
-    """The one that trains, and the one that tests, which is read as the first is."""
-    request, checkpoint = loader.data_request(), loader.checkpoint
-    if checkpoint:
-        request = replace(request, from_benchmark=checkpoint.history.published)
-    if not loader.options.crosses_domains:
-        dataset = shared.dataset(request, registry)
-        return dataset, dataset
-    try:
-        source = shared.dataset(loader.training_request(), registry)
-    except InputError as error:  # its advice names the options of --dataset
-        advice = re.sub(r"(?<![\w/.'-])dataset\.(?=\w)", "train_dataset.", str(error))
-        raise InputError(advice.replace("--classes", "--train-classes")) from None
-    request = replace(request, preprocessing=source.preprocessing, from_benchmark=source.published)
-    dataset = shared.dataset(request, registry)
-    if dataset.input_shape != source.input_shape:
-        raise InputError(
-            f"{source.name} has inputs of the shape {list(source.input_shape)}, and {dataset.name} "
-            f"of {list(dataset.input_shape)}. Train and test on features of one network."
-        )
-    return source, dataset
 
 
 def _settle_learning(
@@ -184,35 +152,6 @@ def _protocol(
 def _without_run_options(protocol: PartSettings) -> PartSettings:
     own = {key: value for key, value in protocol.options.items() if key not in TASK_OPTIONS}
     return protocol.model_copy(update={"options": own})
-
-
-def _data_key(division: Division, protocol: PartSettings, device: torch.device) -> str:
-    dataset = division.train.dataset
-    return digest(
-        [(part.digest, part.taxonomy.parents) for part in division[:2]],
-        dataset.preprocessing,
-        dataset.augmentation,
-        parts_digest([protocol]) or _unique(),
-        ranks.size(),
-        device.type,
-    )
-
-
-def _tasks_key(tasks: Tasks, protocol: PartSettings, seed: int) -> str:
-    dataset = tasks.query.dataset
-    shape: dict[str, Any] = {"ways": tasks.ways, "shots": tasks.shots, "queries": tasks.queries}
-    images = (
-        dataset.name,
-        dataset.digest,
-        dataset.reading.remarks(),
-        tasks.support.digest,
-        tasks.query.digest,
-    )
-    return digest(images, parts_digest([protocol]) or _unique(), shape, tasks.count, seed)
-
-
-def _unique() -> str:
-    return os.urandom(16).hex()
 
 
 def _versions(registry: Registry) -> dict[str, str]:

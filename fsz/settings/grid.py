@@ -45,13 +45,7 @@ class Grid(NamedTuple):
 def expand_grid(methods: str | Path | Sequence[str | Mapping[str, Any]], options: Table) -> Grid:
     """`methods` is a list, or the path of a grid, which `options` then override."""
     grid = read_grid(Path(methods)) if isinstance(methods, str | Path) else {"methods": methods}
-    if options.keys() & {"ways", "shots"} and (shapes := grid.pop("shapes", None)):
-        ways, shots = zip(*checked("shapes", shapes, list[tuple[int, int]]), strict=True)
-        grid |= {"ways": sorted(set(ways)), "shots": sorted(set(shots))}
-    for one, several in (("dataset", "datasets"), ("train_dataset", "train_datasets")):
-        if options.keys() & {one, several}:
-            grid = {key: value for key, value in grid.items() if key not in (one, several)}
-    grid = merged(grid, options)
+    grid = _overridden(grid, options)
     datasets = pop_datasets(grid)
     entries, shapes, seeds = _pop_entries(grid), _pop_shapes(grid), _pop_seeds(grid)
     entries = _for_each_source(entries, grid)
@@ -88,6 +82,17 @@ def expand_grid(methods: str | Path | Sequence[str | Mapping[str, Any]], options
     labels = list(dict.fromkeys(label for label, _ in rows))
     baseline = baseline and _baseline_label(baseline, cells, labels)
     return Grid(cells, labels, title, baseline, out, latex)
+
+
+def _overridden(grid: Table, options: Table) -> Table:
+    """An option replaces its whole axis, in whichever form the grid has that."""
+    if options.keys() & {"ways", "shots"} and (shapes := grid.pop("shapes", None)):
+        ways, shots = zip(*checked("shapes", shapes, list[tuple[int, int]]), strict=True)
+        grid |= {"ways": sorted(set(ways)), "shots": sorted(set(shots))}
+    for forms in ({"dataset", "datasets"}, {"train_dataset", "train_datasets"}):
+        if options.keys() & forms:
+            grid = {key: value for key, value in grid.items() if key not in forms}
+    return merged(grid, options)
 
 
 def _for_each_source(entries: list[Table], grid: Table) -> list[Table]:
