@@ -109,7 +109,7 @@ def _summaries(overview: Overview) -> list[_Figures]:
     found = []
     if len(overview.sections) > 1 and overview.means:
         means = {row: Text(f"{mean:.2f}") for row, mean in overview.means.items()}
-        ranks = {row: Text(f"{rank:.1f}") for row, rank in overview.ranks.items()}
+        ranks = {row: Text(f"{rank:.2f}") for row, rank in overview.ranks.items()}
         found += [_Figures("", "Mean", means), _Figures("", "Rank", ranks)]
     if any_tuned(overview):
         tried = {row: max(run.tried for run in runs_of(overview, row)) for row in overview.rows}
