@@ -1,4 +1,4 @@
-"""Counts the bytes of every cell of `grids/` on a fake GPU of 8 GiB, under both budgets.
+"""Counts the bytes of every cell of the papers' grids on a fake GPU of 8 GiB, under both budgets.
 
 A stand-in with each dataset's image size takes its place, so this needs no data.
 """
@@ -103,4 +103,5 @@ def main(grids):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FSZ_CACHE_DIR"] = cache
-        main(list(map(Path, sys.argv[1:])) or sorted((ROOT / "grids").glob("*.toml")))
+        tables = sorted(ROOT.glob("grids/mahinet-table-*.toml"))
+        main(list(map(Path, sys.argv[1:])) or [ROOT / "grids/local-descriptor.toml", *tables])

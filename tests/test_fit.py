@@ -307,3 +307,22 @@ def test_nothing_is_held_out_for_validation_where_nothing_trains(photos):
     options = {"dataset": photos, "protocol": "supervised", "shots": 5}
     assert set(plan_of(backbone="identity", **options).tasks.support.counts) == {5}
     assert set(plan_of(**options).tasks.support.counts) == {4}
+
+
+def test_many_photos_of_few_sittings_do_not_make_new_sittings_unknown(monkeypatch):
+    chance = np.random.default_rng(0)
+    classes = 2 * chance.normal(size=(8, 1, 1, 48))
+
+    def photos(sittings, each):
+        vectors = classes + chance.normal(size=(8, sittings, 1, 48))
+        return (vectors + 0.2 * chance.normal(size=(8, sittings, each, 48))).reshape(-1, 48)
+
+    support, new = photos(12, 5), photos(20, 1)
+
+    def share_unknown():
+        classifier = fsz.Classifier(method="auto").fit(support, np.repeat(range(8), 60))
+        return np.mean([answer.unknown for answer in classifier.classify(new)])
+
+    assert share_unknown() < 0.05
+    monkeypatch.setattr("fsz.evaluate.held_out._MOST_PHOTOS_FOR_SIGNS", 60)
+    assert share_unknown() > 0.3

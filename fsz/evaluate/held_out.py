@@ -13,6 +13,9 @@ _FOLDS = 5
 _MOST_LOGITS = 1 << 25
 _MOST_SIGNS = 400
 """In a fold. Each takes a pass over the support set."""
+_MOST_PHOTOS_FOR_SIGNS = 10
+"""Of a class. Among more, most photos have a near twin from the same sitting, and limits that
+suit those would call new photos unknown."""
 
 
 class HeldOut(NamedTuple):
@@ -42,6 +45,8 @@ def held_out_photos(support: SupportSet, photos: np.ndarray, askable: np.ndarray
         rows.append(own)
         logits.append(rest.logits(support.rows_at(own)))
         if fold >= 0:
+            if np.median(counts) > _MOST_PHOTOS_FOR_SIGNS:
+                rest = support.only((folds != fold) & (places < _MOST_PHOTOS_FOR_SIGNS))
             signs.append(rest.signs(support.rows_at(_thinned(own, _MOST_SIGNS))))
         del rest  # so that two folds never take memory together
     if not rows:
