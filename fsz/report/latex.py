@@ -18,7 +18,7 @@ _PREAMBLE = r"""\documentclass{article}
 \setlength{\LTcapwidth}{0.9\textwidth}
 \begin{document}"""
 _COLUMNS_ON_A_PAGE = 6
-_PAGE_WIDTH, _NAME_WIDTHS = 105, (16, 36)
+_PAGE_WIDTH, _NAME_WIDTHS = 106, (16, 36)
 """In characters. A longer name continues on further lines."""
 _MARKS: dict[str, Callable[[Result], str | None]] = {
     "T": lambda run: "transductive" if run.transductive else None,
@@ -67,7 +67,7 @@ def tabular(contents: Contents) -> str:
     lines = [r"% Needs \usepackage{booktabs}. For the caption:"]
     lines += [f"% {line}" for line in _wrapped(escaped(table.caption), 98)]
     lines += [
-        rf"\begin{{tabular}}{{@{{}}l*{{{width - 1}}}{{@{{\hspace{{0.7em}}}}l}}@{{}}}}",
+        rf"\begin{{tabular}}{{@{{}}l*{{{width - 1}}}{{@{{\hspace{{0.6em}}}}l}}@{{}}}}",
         r"\toprule",
     ]
     lines += _group_lines(table, own)
