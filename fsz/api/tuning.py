@@ -102,8 +102,12 @@ def tune(
         winner = _best(tried)
 
         chosen = with_choice(replace(first, image_size=options.get("image_size")), winner.settings)
-        row = _about(chosen, space, tried, winner, metric) | row_of(chosen, registry)
-        ranks.from_first(lambda: file.write(_as_toml(name, row)))
+        row = {
+            "summary": f"{chosen.method}, with the best of {len(tried)} settings",
+            **row_of(chosen, registry),
+            "search": _record(space, len(tried), winner, metric),
+        }
+        ranks.from_first(lambda: file.write(tomli_w.dumps({"methods": {name: row}})))
         tests = [without_the_method(cell, name) for cell in grid.cells]
         grid = grid._replace(cells=tests, labels=[name], out=directory)
         test = run_grid(grid, workers, {name: row}, searching.here.shared)
@@ -142,12 +146,6 @@ def _free_name(name: str | None, options: RunOptions, registry: Registry) -> str
     return name
 
 
-def _as_toml(name: str, row: Table) -> str:
-    """What the method is comes first, and the long record of its search after that."""
-    search_last = dict(sorted(row.items(), key=lambda item: item[0] == "search"))
-    return tomli_w.dumps({"methods": {name: search_last}})
-
-
 def _best(trials: list[Trial]) -> Trial:
     """Of equals, the first."""
     scored = [trial for trial in trials if trial.score is not None]
@@ -156,17 +154,11 @@ def _best(trials: list[Trial]) -> Trial:
     return max(scored, key=lambda trial: trial.score or 0)
 
 
-def _about(
-    chosen: RunOptions, space: Space, trials: list[Trial], winner: Trial, metric: str
-) -> Table:
+def _record(space: Space, tried: int, winner: Trial, metric: str) -> Table:
     assert winner.data
-    searched = {key: str(v) if isinstance(v, Range) else v for key, v in space.items()}
     return {
-        "summary": f"{chosen.method}, with the best of {len(trials)} settings",
-        "search": {
-            "tried": len(trials),
-            f"validation_{metric}": round(winner.score or 0, 2),
-            "space": searched,
-            **winner.data.model_dump(include={"datasets", "classes"}),
-        },
+        "tried": tried,
+        f"validation_{metric}": round(winner.score or 0, 2),
+        "space": {key: str(v) if isinstance(v, Range) else v for key, v in space.items()},
+        **winner.data.model_dump(include={"datasets", "classes"}),
     }

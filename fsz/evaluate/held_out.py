@@ -38,6 +38,7 @@ def held_out_photos(support: SupportSet, photos: np.ndarray, askable: np.ndarray
     spare = (counts > 1) | head.fixed_classes | (not head.reads_shots)
     folds = np.where(counts > 1, places % _FOLDS, -1)
     asked = _few_folds(np.flatnonzero(askable & spare), folds, _MOST_LOGITS // support.classes)
+    large_classes = np.median(counts) > _MOST_PHOTOS_FOR_SIGNS
     rows, logits, signs = [], [], []
     for fold in np.unique(folds[asked]):
         own = asked[folds[asked] == fold]
@@ -45,7 +46,7 @@ def held_out_photos(support: SupportSet, photos: np.ndarray, askable: np.ndarray
         rows.append(own)
         logits.append(rest.logits(support.rows_at(own)))
         if fold >= 0:
-            if np.median(counts) > _MOST_PHOTOS_FOR_SIGNS:
+            if large_classes:
                 rest = support.only((folds != fold) & (places < _MOST_PHOTOS_FOR_SIGNS))
             signs.append(rest.signs(support.rows_at(_thinned(own, _MOST_SIGNS))))
         del rest  # so that two folds never take memory together

@@ -46,15 +46,12 @@ class Model(nn.Module):
         self.mixed_precision = False
 
         self.backbone_key = settings.backbone, context.for_the_backbone(), seed
-        lender = next(
-            (m for m in earlier if m.frozen and m.backbone_key == self.backbone_key), None
-        )
-        self.backbone: Backbone = (
-            lender.backbone if lender else self._part("backbone", Backbone, seed)
-        )
-        if lender:
-            self.context = lender.measured_context
+        lenders = [m for m in earlier if m.frozen and m.backbone_key == self.backbone_key]
+        self.backbone: Backbone
+        if lenders:
+            self.backbone, self.context = lenders[0].backbone, lenders[0].measured_context
         else:
+            self.backbone = self._part("backbone", Backbone, seed)
             with seeded(_CPU, seed):  # a lazy layer draws its weights at its first input
                 self.context = measured(context, self.backbone, settings.backbone.name)
         self.measured_context: Context = self.context

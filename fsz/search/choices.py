@@ -9,7 +9,7 @@ from fsz.model.recipe import INHERITED, split_method
 from fsz.plugins.registry import Registry
 from fsz.search.proposals import Choice
 from fsz.settings.options import as_json, has_json_form
-from fsz.settings.records import NOT_PARTS
+from fsz.settings.records import NOT_PARTS, Settings
 from fsz.settings.request import RunOptions
 from fsz.settings.space import OF_THE_RUN, Range, Space, ends_of
 from fsz.settings.tables import Table, as_table, dotted, nested, overlay
@@ -59,14 +59,19 @@ def defaults_within(space: Space, cell: RunOptions, registry: Registry) -> Choic
     return found if found.keys() == space.keys() else None
 
 
+def _settings(options: RunOptions, registry: Registry) -> Settings:
+    """On any machine, also where only Ray's workers have the run's device."""
+    return ModelLoader.of(replace(options, device="cpu"), registry).settings
+
+
 def _config(options: RunOptions, registry: Registry) -> Table:
-    return ModelLoader.of(replace(options, device="cpu"), registry).settings.stored().config()
+    return _settings(options, registry).stored().config()
 
 
 def row_of(options: RunOptions, registry: Registry) -> Table:
     """A row that is, with no option, the method that these options make."""
     base, *added = split_method(registry, options.method or "")
-    settings = ModelLoader.of(replace(options, device="cpu"), registry).settings
+    settings = _settings(options, registry)
     changes = {key: value for key, value in options.overrides.items() if key not in NOT_PARTS}
     if added and "wrappers" not in changes:
         switched_off = [key for key, value in changes.items() if value is False]

@@ -29,9 +29,10 @@ class Proposals:
         """A space of at most `trials` settings is tried whole. Otherwise `defaults` go first."""
         self.space = space
         self.distributions = {key: _distribution(values) for key, values in space.items()}
-        self.count = int(min(trials, math.prod(map(_size, space.values()))))
+        size = math.prod(map(_size, space.values()))
+        self.count = int(min(trials, size))
         self.waiting: Iterator[Choice] = iter([defaults] if defaults else [])
-        if self.count == math.prod(map(_size, space.values())):
+        if size <= trials:
             every = itertools.product(*map(_all_of, space.values()))
             self.waiting = (dict(zip(space, values, strict=True)) for values in every)
         optuna.logging.set_verbosity(optuna.logging.WARNING)

@@ -62,10 +62,9 @@ class Trials:
             plans = [self._plan(with_choice(cell, choice)) for cell in self.validation]
             key = digest([plan.run_key for plan in plans], self.metric)
             if key in finished:
-                return finished[key].model_copy(
-                    update={"settings": choice, "data": _data_of(plans)}
-                )
-            score = fmean(self._figure(plan, key) for plan in plans)
+                score = finished[key].score
+            else:
+                score = fmean(self._figure(plan, key) for plan in plans)
         except Exception as error:  # a value may break a plugin, and the other values go on
             cause = str(error) if isinstance(error, FszError) else repr(error)
             return Trial(key=key, settings=choice, error=cause)
