@@ -31,10 +31,10 @@ class _Figures(NamedTuple):
 
 def opening_table(overview: Overview, ranked: bool = True) -> Table:
     """If `ranked`, the best method comes first, and the summary before the datasets."""
-    columns = [*_of_datasets(overview), *_summaries(overview)]
+    figures, summaries = _of_datasets(overview), _summaries(overview)
+    columns = summaries + figures if ranked else figures + summaries
     rows = overview.rows
     if ranked:
-        columns = [*_summaries(overview), *_of_datasets(overview)]
         rows = sorted(rows, key=lambda row: -overview.means.get(row, -1))
     cells = [
         [

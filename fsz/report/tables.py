@@ -51,15 +51,12 @@ def distinct(values: Iterable[str]) -> str:
 def setting(run: Result) -> str:
     """Whatever could make a comparison with this run unfair."""
     steps = " + ".join(f"{stage.steps:,}" for stage in run.stages)
+    without_steps = "no steps" if run.trained_on else "no training"
     facts = (
         f"{run.settings.backbone.name}{f' at {run.image_size} px' if run.image_size else ''}",
         run.pretraining and f"pretrained on {run.pretraining}",
         run.trained_on and f"trained on {run.trained_on}",
-        f"{run.budget}, {steps} steps"
-        if steps
-        else "no steps"
-        if run.trained_on
-        else "no training",
+        f"{run.budget}, {steps} steps" if steps else without_steps,
         f"best of {run.tried} settings on {' and '.join(run.tuned.datasets)}" if run.tuned else "",
         run.marks,
     )

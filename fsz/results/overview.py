@@ -33,9 +33,8 @@ class Overview(NamedTuple):
         sizes = Counter(dataset for dataset, _ in counted)
         weights = [1 / sizes[dataset] for dataset, _ in counted]
         accuracies = np.array([[c.cells[row].accuracy for _, c in counted] for row in whole])
-        ranks = rankdata(
-            -accuracies.round(9), axis=0
-        )  # equal figures tie, however they were summed
+        # Rounded, so that equal figures tie however they were summed.
+        ranks = rankdata(-accuracies.round(9), axis=0)
         by_row = (np.average(table, 1, weights).tolist() for table in (accuracies, ranks))
         means, mean_ranks = (dict(zip(whole, values, strict=True)) for values in by_row)
         return cls(shown, rows, means, mean_ranks, len(columns) - len(counted))
